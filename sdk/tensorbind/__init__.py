@@ -13,6 +13,7 @@ from tensorbind.errors import (
     ConfigError,
     DataTypeError,
     DeviceError,
+    DeviceOutOfMemoryError,
     GraphCaptureError,
     IndexingError,
     LoDError,
@@ -34,7 +35,7 @@ from tensorbind.errors import (
 from tensorbind.place import Place
 from tensorbind.pool import PredictorPool
 from tensorbind.predictor import InputHandle, OutputHandle, Predictor, create_predictor
-from tensorbind.runtime.graphs import GraphStatus
+from tensorbind.runtime.cuda.graphs import GraphStatus
 from tensorbind.runtime.specs import TensorSpec
 from tensorbind.state import SavedState
 from tensorbind.tensor import (
@@ -63,6 +64,7 @@ __all__ = [
     "DataType",
     "DataTypeError",
     "DeviceError",
+    "DeviceOutOfMemoryError",
     "GraphCaptureError",
     "GraphStatus",
     "HostTensorData",

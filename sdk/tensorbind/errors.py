@@ -97,6 +97,10 @@ class OutOfMemoryError(TensorbindError, MemoryError):
     """Host, pinned or device memory ran out."""
 
 
+class DeviceOutOfMemoryError(OutOfMemoryError, DeviceError):
+    """Device or pinned memory ran out."""
+
+
 class MissingDependencyError(TensorbindError, ImportError):
     """An optional package is needed and not installed."""
 

@@ -57,7 +57,7 @@ def test_a_gpu_is_proved_by_a_run(cli, cuda_device):
 )
 def test_a_driver_that_cannot_serve_is_a_warning(cli, monkeypatch, driver, detail, cure):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setattr(gpu.environment, "cuda_problem", lambda device: "no usable GPU")
+    monkeypatch.setattr(gpu.engine, "cuda_problem", lambda device: "no usable GPU")
     monkeypatch.setattr(gpu, "preload_cuda_libraries", str)
     pretend_driver(monkeypatch, **driver)
     found = finding(cli("doctor", "--json").json, "NVIDIA driver")

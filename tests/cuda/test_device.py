@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 import tensorbind as tb
-from tensorbind.memory.cuda import cuda
+from tensorbind.memory.cuda.allocator import allocator_for
 from tensorbind.place import PINNED
 from tensorbind.runtime import options
 from tensorbind.runtime.environment import available_providers
+from tests.mock_cuda import foreign
 from tests.support.graphs import MATMUL, NEGATE, WEIGHTS, floats, handles, predictor
 
 
@@ -46,6 +47,38 @@ def test_an_output_can_be_asked_for_in_pinned_memory(cuda_device):
     assert [view.item() for view in held] == [0, -1, -2, -3]
 
 
+# Its kernel moves 16 bytes at a time.
+TRANSPOSE = "(float[2, 2, 2, 4] x) => (float[2, 2, 2, 4] y) { y = Transpose<perm=[0, 2, 1, 3]>(x) }"
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+@pytest.mark.parametrize("skipped", [1, 2, 4, 8])
+def test_shared_memory_at_any_element_reaches_the_kernels_aligned(cuda_device, graphs, skipped):
+    p = predictor(TRANSPOSE, cuda_device, cuda_graphs=graphs)
+    x, y = handles(p, "x", "y")
+    source, target = (
+        tb.Tensor([skipped + 32], "float32", cuda_device)[skipped:].view([2, 2, 2, 4]) for _ in "xy"
+    )
+    x.share_external_data(source)
+    y.share_external_data(target)
+    for turn in range(4):
+        source.copy_from_cpu(floats(2, 2, 2, 4, start=turn))
+        p.run()
+        np.testing.assert_array_equal(target.copy_to_cpu(), floats(2, 2, 2, 4, start=turn).swapaxes(1, 2))
+
+
+@pytest.mark.parametrize("copy", [True, False])
+@pytest.mark.parametrize("kind", [foreign.DLPackArray, foreign.InterfaceArray])
+def test_a_pool_waits_for_the_stream_that_was_current_at_submit(mock, kind, copy):
+    with tb.PredictorPool(tb.Config(NEGATE, device="cuda"), 1) as pool:
+        array = kind(mock, [1, 2])
+        for turn in range(3):
+            with foreign.using_stream(mock.create_stream()):
+                array.write(turn)
+                future = pool.submit({"x": array}, copy=copy)
+            assert future.result()["y"].tolist() == [[-turn, -turn]]
+
+
 def test_a_large_transfer_in_chunks_arrives_whole(cuda_device):
     data = np.random.default_rng(0).random((3001, 1001), np.float32)
     np.testing.assert_array_equal(predictor(NEGATE, cuda_device).predict({"x": data})["y"], -data)
@@ -53,7 +86,7 @@ def test_a_large_transfer_in_chunks_arrives_whole(cuda_device):
 
 def test_memory_is_flat_over_many_runs_and_shapes(cuda_device, request):
     p = predictor(NEGATE, cuda_device, cuda_graphs="auto")
-    allocators = [cuda().allocator(place) for place in (tb.Place(cuda_device), PINNED)]
+    allocators = [allocator_for(place) for place in (tb.Place(cuda_device), PINNED)]
     reserved = []
     for _ in range(200 if request.config.getoption("--gpu") else 6):
         for rows in range(1, 51):
@@ -62,14 +95,28 @@ def test_memory_is_flat_over_many_runs_and_shapes(cuda_device, request):
     assert reserved[2] == reserved[-1]
 
 
-def test_one_predictors_output_feeds_another_without_the_host(simulated):
+def test_one_predictors_output_feeds_another_without_the_host(mock):
     first, second = predictor(NEGATE, "cuda"), predictor(MATMUL, "cuda")
     first.run([floats(3, 4)])
-    simulated.reset_counters()
+    mock.reset_counts()
     handles(second, "x")[0].share_external_data(*handles(first, "y"))
     second.run()
-    assert not simulated.copied
+    assert not mock.copied()
     np.testing.assert_allclose(handles(second, "y")[0].copy_to_cpu(), -floats(3, 4) @ WEIGHTS, rtol=1e-5)
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+def test_another_librarys_tensor_goes_in_and_out_without_the_host(mock, graphs):
+    p, array = predictor(NEGATE, "cuda", cuda_graphs=graphs), foreign.DLPackArray(mock, [1, 2])
+    x, y = handles(p, "x", "y")
+    x.share_external_data(array)
+    for turn in range(4):  # The first replay is downloaded, to be compared with a plain run.
+        array.write(turn)
+        mock.reset_counts()
+        p.run()
+        result = tb.from_dlpack(y)
+        assert turn == 1 or set(mock.copied()) <= {"d2d"}
+        assert result.copy_to_cpu().tolist() == [[-turn, -turn]]
 
 
 def test_clones_share_the_kernel_stream_unless_they_load_their_own_weights(cuda_device):
@@ -88,7 +135,7 @@ def test_a_device_that_does_not_exist_is_named(cuda_device):
     assert predictor(NEGATE, "auto").place() == cuda_device
 
 
-def test_a_tensor_on_another_gpu_is_copied_but_not_shared(simulated):
+def test_a_tensor_on_another_gpu_is_copied_but_not_shared(mock):
     elsewhere = tb.Tensor(place="cuda:1")
     elsewhere.copy_from_cpu(floats(1, 2))
     for device in "cuda:0", "cpu":
@@ -99,10 +146,8 @@ def test_a_tensor_on_another_gpu_is_copied_but_not_shared(simulated):
         assert p.predict({"x": elsewhere})["y"].tolist() == [[0, -1]]
 
 
-def test_running_out_of_device_memory_is_an_error_that_passes(cuda_device, request):
-    if "simulated" in request.node.name:
-        request.getfixturevalue("simulated").capacity = 1 << 20
-    size = 1 << 20 if "simulated" in request.node.name else 1 << 37
+def test_running_out_of_device_memory_is_an_error_that_passes(cuda_device):
+    size = 1 << 37
     p = predictor("(float[1] x, int64[1] n) => (float[m] y) { y = Expand(x, n) }", cuda_device)
     with pytest.raises(tb.OutOfMemoryError, match="smaller"):
         p.run([[1], [size]])
@@ -114,9 +159,7 @@ def test_running_out_of_device_memory_is_an_error_that_passes(cuda_device, reque
 
 
 def test_nodes_left_on_the_cpu_are_listed_or_refused(cuda_device):
-    text = "(float[n] x) => (int64[1] y) { y = Shape(x) }"
-    if not hasattr(predictor(NEGATE, cuda_device)._session().model, "launches"):
-        text = "(string[n] x) => (string[n] y) { y = StringNormalizer(x) }"
+    text = "(string[n] x) => (string[n] y) { y = StringNormalizer(x) }"
     assert len(predictor(text, cuda_device).cpu_nodes()) == 1
     with pytest.raises(tb.DeviceError, match="1 node"):
         predictor(text, cuda_device, cuda={"cpu_nodes": False})
@@ -126,7 +169,7 @@ def test_settings_reach_the_provider(cuda_device):
     settings = {"memory_limit": "1GiB", "tf32": False, "conv_search": "exhaustive", "nhwc": True}
     p = predictor(MATMUL, cuda_device, cuda=settings)
     model = p._session().model
-    given = getattr(model, "options", None) or model.session.get_provider_options()["CUDAExecutionProvider"]
+    given = model.session.get_provider_options()["CUDAExecutionProvider"]
     wanted = {
         "gpu_mem_limit": str(1 << 30),
         "use_tf32": "0",
@@ -162,8 +205,8 @@ def test_tensorrt_goes_first_with_its_engine_cache_where_it_is_installed(tmp_pat
 
 
 @pytest.mark.parametrize("graphs", [False, True])
-def test_running_on_another_gpu_leaves_the_threads_current_one(simulated, graphs):
+def test_running_on_another_gpu_leaves_the_threads_current_one(mock, graphs):
     p = predictor(NEGATE, "cuda:1", cuda_graphs=graphs)
     for turn in range(2):
         assert p.run([[[turn]]])[0].place() == "cuda:1"
-        assert simulated.current_device() == 0
+        assert mock.current_device() == 0

@@ -8,7 +8,7 @@ import pytest
 import tensorbind as tb
 from tests.support.graphs import NEGATE, handles, predictor
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.card
 SLOW_CYCLES = 200_000_000
 
 

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import tensorbind as tb
-from tests.support.graphs import COUNT, NEGATE, NONZERO, RESHAPE, floats, handles, predictor
-
-RANDOM = "(float[n] x) => (float[n] y) { y = RandomUniformLike(x) }"
+from tensorbind.graph.analysis import capture
+from tensorbind.memory.cuda.context import driver
+from tests import mock_cuda
+from tests.support.graphs import MATMUL, NEGATE, RESHAPE, WEIGHTS, floats, handles, model, predictor, session
 
 
 def negates(p, shape=(2, 2), start=0):
@@ -61,36 +62,116 @@ def test_graphs_survive_a_shrink(cuda_device):
     assert p.graph_status().replays == 2
 
 
-def test_each_thread_replays_a_graph_of_its_own(cuda_device):
-    p = predictor(NEGATE, cuda_device, cuda_graphs=True)
-    for _ in range(2):
-        with ThreadPoolExecutor(1) as executor:
-            assert all(executor.map(lambda turn: negates(p, start=turn), range(3)))
-    assert (p.graph_status().captured, p.graph_status().replays) == (2, 4)
+def in_a_new_thread(function, *arguments, **options):
+    with ThreadPoolExecutor(1) as executor:
+        return executor.submit(function, *arguments, **options).result()
+
+
+def test_threads_that_come_and_go_share_one_graph(cuda_device):
+    p = predictor(NEGATE, cuda_device, cuda_graphs="auto")
+    assert all(in_a_new_thread(negates, p, start=turn) for turn in range(100))
+    assert p.graph_status() == tb.GraphStatus(enabled=True, captured=1, replays=98, reason=None)
+
+
+@pytest.mark.parametrize("graphs", [False, "auto", True])
+def test_threads_that_come_and_go_leave_no_handles(mock, graphs):
+    p = predictor(MATMUL, "cuda", cuda_graphs=graphs)
+    p.predict({"x": floats(1, 4)})
+    mock.reset_counts()
+    for turn in range(100):  # Most of these shapes run without a graph.
+        result = in_a_new_thread(p.predict, {"x": floats(1 + turn % 40, 4)})["y"]
+        np.testing.assert_allclose(result, floats(1 + turn % 40, 4) @ WEIGHTS, rtol=1e-5)
+    made = mock.calls()
+    assert (made["cublasCreate_v2"], made["cudnnCreate"], made["cudaStreamCreateWithFlags"]) == (0, 0, 0)
+
+
+def test_graphs_go_with_their_predictor(mock):
+    with predictor(NEGATE, "cuda", cuda_graphs=True) as p:
+        assert all(negates(p, (rows, 1)) for rows in range(1, 4))
+    assert mock.calls()["cudaGraphInstantiate"] == mock.calls()["cudaGraphExecDestroy"] == 3
+
+
+@pytest.mark.parametrize("size", [4, 4096])
+@pytest.mark.parametrize(
+    "body", ["y = Neg(x)", "s = Shape(other) r = Reshape(x, s) y = Neg(r)"], ids=["unused", "only its shape"]
+)
+def test_an_input_whose_values_are_not_read_does_not_stop_a_capture(cuda_device, size, body):
+    text = f"(float[n] x, float[{size}] other) => (float[n] y) {{ {body} }}"
+    p = predictor(text, cuda_device, cuda_graphs=True)
+    for turn in range(4):
+        assert p.predict({"x": floats(size, start=turn), "other": floats(size, start=turn)})["y"][0] == -turn
+    assert (p.graph_status().captured, p.graph_status().replays) == (1, 3)
 
 
 @pytest.mark.parametrize(
-    ("source", "feed", "reason"),
+    ("text", "width", "constants"),
     [
-        (COUNT, {"steps": 2, "x": [0]}, "capture"),
-        (NONZERO, {"x": [1, 0]}, "Capture failed"),
-        (RANDOM, {"x": [1]}, "RandomUniformLike"),
+        ("y = Gemm(x, w, b)", 4, {"w": WEIGHTS, "b": floats(2)}),
+        ("y = GatherND(x, i)", 4, {"i": np.array([[[1, 3], [0, 2]]])}),
+        ("a, b, c, d, y = Split<axis=1>(x, s)", 15, {"s": np.arange(1, 6)}),
     ],
-    ids=["control flow", "waits", "random"],
+    ids=["a vector of ones", "a table on the stack", "borrowed pinned memory"],
 )
-def test_a_model_that_cannot_be_captured_runs_with_auto_and_raises_with_true(
-    cuda_device, source, feed, reason
+def test_a_graph_outlives_ordinary_runs_that_free_its_kernels_helpers(
+    cuda_device, monkeypatch, text, width, constants
 ):
-    with pytest.raises(tb.GraphCaptureError, match=f"(?s){reason}.*'auto'"):
-        predictor(source, cuda_device, cuda_graphs=True).predict(feed)
-    p = predictor(source, cuda_device, cuda_graphs="auto")
-    assert all(p.predict(feed)["y"].size == 1 for _ in range(4))
-    assert (p.graph_status().enabled, p.graph_status().replays) == (False, 0)
-    assert reason in p.graph_status().reason
-    assert negates(predictor(NEGATE, cuda_device, cuda_graphs=True))
+    monkeypatch.setattr("tensorbind.runtime.cuda.runner.RUNS_BETWEEN_BLOCKS", 4)
+    source = model(f"(float[n, {width}] x) => (float[k, m] y) {{ {text} }}", **constants)
+    p, plain = predictor(source, cuda_device, cuda_graphs=True, cuda={"max_graphs": 1}), session(source)
+    for turn, rows in enumerate([2, 2, *range(3, 600, 20), 2]):
+        feed = {"x": floats(rows, width, start=turn)}
+        np.testing.assert_allclose(p.predict(feed)["y"], plain.run(None, feed)[0], rtol=1e-5)
+    assert p.graph_status().replays == 2
 
 
-def test_captures_go_on_while_another_thread_runs_and_allocates(cuda_device):
+def test_that_split_does_borrow_pinned_memory(mock):
+    text = "(float[n, 15] x) => (float[n, 5] y) { a, b, c, d, y = Split<axis=1>(x, s) }"
+    p = predictor(model(text, s=np.arange(1, 6)), "cuda", cuda_graphs=True)
+    with mock.trace() as calls:
+        p.predict({"x": floats(2, 15)})
+    assert any("(capturing) pinned>device" in call for call in calls)
+
+
+@pytest.mark.parametrize("setting", ["auto", True])
+def test_a_graph_whose_first_replay_differs_from_a_plain_run_is_dropped(mock, monkeypatch, setting):
+    # Stands for an operator that is on the list by mistake: a replay repeats its random numbers.
+    monkeypatch.setattr(capture, "SAFE_OPERATORS", capture.SAFE_OPERATORS | {"RandomUniformLike"})
+    p = predictor("(float[n] x) => (float[n] y) { y = RandomUniformLike(x) }", "cuda", cuda_graphs=setting)
+    results = [p.predict({"x": floats(8)})["y"].tobytes()]
+    if setting is True:
+        with pytest.raises(tb.GraphCaptureError, match="another value of 'y'"):
+            p.run()
+    else:
+        results += [p.predict({"x": floats(8)})["y"].tobytes() for _ in range(5)]
+        assert len(set(results)) == 6
+        assert not p.graph_status().enabled
+    assert p.graph_status().captured == 0
+    assert "another value of 'y'" in p.graph_status().reason
+
+
+def test_a_capture_that_fails_leaves_the_stream_usable(mock):
+    p = predictor(NEGATE, "cuda", cuda_graphs="auto")
+    with mock.failing("cudaGraphInstantiate", mock.rt.cudaError_t.cudaErrorNotSupported):
+        assert all(negates(p, start=turn) for turn in range(4))
+    assert "Capture failed" in p.graph_status().reason
+
+
+def test_a_capture_that_another_library_spoils_costs_only_the_graph(mock, monkeypatch):
+    p = predictor(NEGATE, "cuda", cuda_graphs="auto")
+    original = driver().capture
+
+    def spoilt(device, stream, work):
+        return original(device, stream, lambda: (in_a_new_thread(mock.rt.cudaDeviceSynchronize), work()))
+
+    monkeypatch.setattr(driver(), "capture", spoilt)
+    assert all(negates(p, start=turn) for turn in range(4))
+    assert "Capture failed" in p.graph_status().reason
+    assert "capture: cudaDeviceSynchronize on another thread spoilt a capture" in mock.take_reports()
+
+
+def test_captures_go_on_while_another_thread_runs_loads_and_frees(cuda_device, request):
+    if mock_cuda.ACTIVE:  # Give the other thread time to interfere.
+        request.getfixturevalue("mock").set_capture_pause(20)
     other, done = predictor(NEGATE, cuda_device), threading.Event()
 
     def keep_running():
@@ -99,25 +180,15 @@ def test_captures_go_on_while_another_thread_runs_and_allocates(cuda_device):
             rows = rows % 200 + 1
             assert negates(other, (rows, 50))
             other.try_shrink_memory()
+            other.try_shrink_memory()
+            predictor(NEGATE, cuda_device).close()
 
     with ThreadPoolExecutor(1) as executor:
         running = executor.submit(keep_running)
         try:
             p = predictor(NEGATE, cuda_device, cuda_graphs=True)
-            if hasattr(p._session().model, "during_capture"):  # Give the other thread time to interfere.
-                p._session().model.during_capture = lambda: done.wait(0.02)
             assert all(negates(p, (rows, 2), turn) for rows in range(1, 11) for turn in range(2))
         finally:
             done.set()
         running.result()
     assert p.graph_status().captured == 10
-
-
-def test_a_graph_outlives_ordinary_runs_of_kernels_that_borrow_pinned_memory(cuda_device, monkeypatch):
-    monkeypatch.setattr("tensorbind.runtime.cuda_runner.RUNS_BETWEEN_BLOCKS", 4)
-    text = "(float[n] a, float[m] b) => (float[k] y) { y = Concat<axis=0>(a, b, a) }"
-    p = predictor(text, cuda_device, cuda_graphs=True, cuda={"max_graphs": 1})
-    for size in [2, *range(3, 200), 2]:
-        result = p.predict({"a": [size], "b": floats(size)})["y"]
-        assert result.tolist() == [size, *range(size), size]
-    assert p.graph_status().replays == 1

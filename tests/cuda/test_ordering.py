@@ -1,16 +1,15 @@
-"""Races, provoked on the simulated device, whose streams run only when waited for or told to."""
+"""Races, provoked on the mock, whose streams run only when waited for or told to."""
 
 import numpy as np
 import pytest
 
 import tensorbind as tb
-from tensorbind.memory.cuda import cuda
-from tensorbind.memory.driver import LEGACY_STREAM
+from tensorbind.memory.cuda.stream import LEGACY_STREAM, Stream
 from tests.support.graphs import NEGATE, floats, handles, predictor
 
 
 @pytest.fixture(params=[False, True], ids=["plain", "graph"])
-def p(request, simulated):
+def p(request, mock):
     warm = predictor(NEGATE, "cuda", cuda_graphs=request.param)
     warm.warmup(shapes={"x": [1, 2]})
     return warm
@@ -21,25 +20,25 @@ def launch(p):
     return p._cycle.launch(*p._cycle.begin(), None)[0]["y"]
 
 
-def contents(driver, region):
-    driver.synchronize()
-    return driver.array(region.address, region.shape, np.float32).tolist()
+def contents(mock, region):
+    mock.advance()
+    return mock.array(region.address, region.shape, np.float32).tolist()
 
 
-def test_run_blocks_until_the_result_is_there(simulated, p):
+def test_run_blocks_until_the_result_is_there(mock, p):
     handles(p, "x")[0].copy_from_cpu([[1, 2]])
     p.run()
-    assert not simulated.pending()
+    assert not mock.pending()
 
 
-def test_warmup_blocks_until_its_runs_are_done(simulated, p):
+def test_warmup_blocks_until_its_runs_are_done(mock, p):
     p.warmup(shapes={"x": [1, 2]})
-    assert not simulated.pending()
+    assert not mock.pending()
 
 
-def test_a_future_is_done_only_when_its_event_is(simulated, p):
+def test_a_future_is_done_only_when_its_event_is(mock, p):
     assert p.run_async([[[1, 2]]]).result()
-    assert not simulated.pending()
+    assert not mock.pending()
 
 
 def test_the_pinned_view_may_be_rewritten_as_soon_as_a_run_returns(p):
@@ -52,7 +51,7 @@ def test_the_pinned_view_may_be_rewritten_as_soon_as_a_run_returns(p):
     assert y.copy_to_cpu().tolist() == [[-1, -1]]
 
 
-def test_a_buffer_that_is_freed_in_flight_is_not_reused_under_the_run(simulated, p):
+def test_a_buffer_that_is_freed_in_flight_is_not_reused_under_the_run(mock, p):
     source = tb.Tensor(place="cuda")
     source.copy_from_cpu(np.float32([[1, 2]]))
     (x,) = handles(p, "x")
@@ -63,20 +62,20 @@ def test_a_buffer_that_is_freed_in_flight_is_not_reused_under_the_run(simulated,
     usurpers = [tb.Tensor([1, 2], "float32", "cuda", stream="new") for _ in range(8)]
     for usurper in usurpers:
         usurper.copy_from_cpu(np.float32([[9, 9]]))
-        simulated.drain(0, usurper.stream().handle)
-    assert contents(simulated, result) == [[-1, -2]]
+        mock.advance(usurper.stream().handle)
+    assert contents(mock, result) == [[-1, -2]]
 
 
-def test_an_upload_does_not_overtake_the_run_before_it(simulated, p):
+def test_an_upload_does_not_overtake_the_run_before_it(mock, p):
     (x,) = handles(p, "x")
     x.copy_from_cpu([[1, 2]])
     result = launch(p)
     x.copy_from_cpu([[9, 9]])
-    simulated.drain(0, x.stream().handle)
-    assert contents(simulated, result) == [[-1, -2]]
+    mock.advance(x.stream().handle)
+    assert contents(mock, result) == [[-1, -2]]
 
 
-def test_a_run_does_not_overwrite_a_dropped_result_that_a_slow_reader_still_needs(simulated, p):
+def test_a_run_does_not_overwrite_a_dropped_result_that_a_slow_reader_still_needs(mock, p):
     reader = tb.Tensor([1, 2], "float32", "cuda", stream="new")
     p.run([[[1, 2]]])
     reader.copy_from(*handles(p, "y"))
@@ -86,31 +85,32 @@ def test_a_run_does_not_overwrite_a_dropped_result_that_a_slow_reader_still_need
 
 @pytest.mark.parametrize("default", [False, True], ids=["own stream", "default stream"])
 @pytest.mark.parametrize("place", ["cuda", "pinned"])
-def test_a_callers_stream_is_ordered_before_and_after_the_run(simulated, default, place):
-    theirs = cuda().new_stream(0)
+def test_a_callers_stream_is_ordered_before_and_after_the_run(mock, default, place):
+    theirs = Stream.create(0)
     handle = LEGACY_STREAM if default else theirs.handle
     p = tb.create_predictor(tb.Config(NEGATE, device="cuda"), stream=0 if default else handle)
     p.warmup(shapes={"x": [1, 2]})
     memory = tb.Tensor([1, 2], "float32", place)
     address = memory.data_ptr()
     handles(p, "x")[0].set_data([1, 2], "float32", address, place=place)
-    simulated.enqueue(0, handle, lambda: simulated.array(address, [2], np.float32).fill(4))
+    mock.queue_write(handle, address, np.float32([4, 4]))
     result = launch(p)
-    seen = []
-    simulated.enqueue(0, handle, lambda: seen.extend(simulated.array(result.address, [2], np.float32)))
-    simulated.drain(0, p._session().stream.handle if place == "cuda" else handles(p, "x")[0].stream().handle)
-    simulated.drain(0, handle)
-    assert seen == [-4, -4]
+    seen = mock.queue_read(handle, result.address, [2])
+    mock.advance(p._session().stream.handle if place == "cuda" else handles(p, "x")[0].stream().handle)
+    mock.advance(handle)
+    assert seen.tolist() == [-4, -4]
 
 
-def test_a_capture_is_over_before_its_run_returns(simulated):
-    p = predictor(NEGATE, "cuda", cuda_graphs=True)
-    handles(p, "x")[0].copy_from_cpu(floats(1, 2))
-    launch(p)
-    assert not simulated.pending()
+def test_graphs_are_not_dropped_under_a_queued_replay(mock, p):
+    handles(p, "x")[0].copy_from_cpu([[1, 2]])
+    result = launch(p)
+    p._session().graphs.clear()
+    for usurper in [tb.Tensor([1, 2], "float32", "cuda", stream="new") for _ in range(16)]:
+        usurper.copy_from_cpu(np.float32([[9, 9]]))
+    assert contents(mock, result) == [[-1, -2]]
 
 
-def test_a_graphs_buffers_wait_for_their_last_users(simulated):
+def test_a_graphs_buffers_wait_for_their_last_users(mock):
     p = predictor(NEGATE, "cuda", cuda_graphs="auto")
     p.run([floats(1, 2)])
     others = [tb.Tensor(place="cuda") for _ in range(6)]
@@ -121,32 +121,28 @@ def test_a_graphs_buffers_wait_for_their_last_users(simulated):
         reader.copy_from(other)
     del others, other
     p.run()
-    assert p.graph_status().captured == 1
+    p.run()
+    assert p.graph_status().replays == 1
     assert [reader.copy_to_cpu().tolist() for reader in readers] == [[[5, 5]]] * 6
 
 
-def test_the_arena_is_not_shrunk_under_a_clones_queued_run(simulated):
+def test_the_arena_is_not_shrunk_under_a_clones_queued_run(mock):
     p = predictor(NEGATE, "cuda")
     clone = p.clone()
     handles(clone, "x")[0].copy_from_cpu([[1, 2]])
     launch(clone)
     p.clear_intermediate_tensor()
-    assert not simulated.pending()
+    assert not mock.pending()
 
 
-@pytest.mark.parametrize(
-    ("graphs", "release", "blocking"), [(False, (1, 24), 2), (True, (1, 24), 0), (True, (1, 32), 2)]
-)
-def test_a_launch_blocks_now_and_then_to_free_borrowed_memory_unless_a_graph_needs_it(
-    simulated, monkeypatch, graphs, release, blocking
-):
-    monkeypatch.setattr("tensorbind.runtime.cuda_runner.RUNS_BETWEEN_BLOCKS", 4)
-    monkeypatch.setattr("tensorbind.runtime.cuda_runner.release", lambda: release)
+@pytest.mark.parametrize("graphs", [False, True])
+def test_a_launch_blocks_now_and_then_to_free_borrowed_memory(lazy_mock, monkeypatch, graphs):
+    monkeypatch.setattr("tensorbind.runtime.cuda.runner.RUNS_BETWEEN_BLOCKS", 4)
     p = predictor(NEGATE, "cuda", cuda_graphs=graphs, cuda={"max_graphs": 1})
     p.run([floats(1, 1)])
     blocked = 0
     for _ in range(8):
         handles(p, "x")[0].copy_from_cpu(floats(2, 1))
         launch(p)
-        blocked += not simulated.pending()
-    assert blocked == blocking
+        blocked += not lazy_mock.pending()
+    assert blocked == 2

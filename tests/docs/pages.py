@@ -51,19 +51,16 @@ def write_model(path):
 
 def run(page):
     """Run the Python blocks in order, as one program. A block with a title is first saved under it."""
-    from tests.support.simulated import simulation
-
     write_model("model.onnx")
     # As a real module, what the page defines can be pickled.
     program = sys.modules["__main__"] = types.ModuleType("__main__")
-    with simulation():
-        for block in blocks_of(page):
-            if block.title:
-                Path(block.title).parent.mkdir(parents=True, exist_ok=True)
-                Path(block.title).write_text(block.text, encoding="utf-8")
-            if block.language == "python":
-                # The padding makes a traceback show the page's own lines.
-                exec(compile("\n" * block.line + block.text, page, "exec"), vars(program))
+    for block in blocks_of(page):
+        if block.title:
+            Path(block.title).parent.mkdir(parents=True, exist_ok=True)
+            Path(block.title).write_text(block.text, encoding="utf-8")
+        if block.language == "python":
+            # The padding makes a traceback show the page's own lines.
+            exec(compile("\n" * block.line + block.text, page, "exec"), vars(program))
 
 
 if __name__ == "__main__":

@@ -25,10 +25,15 @@ def named(page):
     return str(page.relative_to(ROOT))
 
 
+def marks_of(page):
+    needs_cuda = any(b.language == "python" and re.search(r'"(cuda|pinned)', b.text) for b in blocks_of(page))
+    return [pytest.mark.slow] * (page.name in SLOW_PAGES) + [pytest.mark.mock] * needs_cuda
+
+
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=named(page), marks=[pytest.mark.slow] * (page.name in SLOW_PAGES))
+        pytest.param(page, id=named(page), marks=marks_of(page))
         for page in dict.fromkeys(block.page for block in BLOCKS if block.language == "python")
     ],
 )
@@ -43,6 +48,7 @@ def test_the_python_of_a_page_runs(page, tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert "Exception ignored" not in done.stderr
+    assert "[mock CUDA]" not in done.stderr
 
 
 @pytest.mark.parametrize(

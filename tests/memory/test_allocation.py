@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from tensorbind.dtypes import DataType
-from tensorbind.errors import ArgumentError, DeviceError, OutOfMemoryError
-from tensorbind.memory.capture_lock import capturing, outside_capture
-from tensorbind.memory.cuda import cuda
+from tensorbind.errors import ArgumentError, DeviceError, DeviceOutOfMemoryError
+from tensorbind.memory.cuda.allocator import allocator_for, trim_caches
+from tensorbind.memory.cuda.context import driver
 from tensorbind.memory.ipc import open_ipc
 from tensorbind.memory.storage import Storage
 from tensorbind.place import CPU, Place
@@ -19,35 +19,38 @@ from tensorbind.tensor.buffers import Buffers
 GPU = Place("cuda")
 
 
-def test_a_steady_loop_stops_allocating(simulated):
+def test_a_steady_loop_stops_allocating(mock):
     for size in range(9000, 10000, 100):
         tensor = Tensor([size], "uint8", "cuda")
         tensor.copy_to_cpu()
         del tensor
-    assert dict(simulated.allocations) == {"cuda": 1, "pinned": 1}
+    assert (mock.calls()["cudaMalloc"], mock.calls()["cudaHostAlloc"]) == (1, 1)
 
 
-def test_the_cache_is_emptied_before_memory_runs_out(simulated):
-    simulated.capacity = 10_000
+def test_the_cache_is_emptied_before_memory_runs_out(mock):
+    before = mock.used_bytes()
+    mock.set_capacity(before + 10_000)
     Tensor([8000], "uint8", "cuda").fill_zero()
     held = Storage.allocate(6000, GPU)
-    assert simulated.used_bytes(0) == held.capacity
-    assert not simulated.pending()
+    assert mock.used_bytes() - before == held.capacity
+    assert not mock.pending()
 
 
-def test_running_out_says_how_much_and_loses_nothing(simulated):
+def test_running_out_says_how_much_and_loses_nothing(mock):
     tensor = Tensor(place="cuda")
     tensor.copy_from_cpu([1, 2])
-    simulated.capacity = 10_000
-    with pytest.raises(OutOfMemoryError, match=r"16,384 bytes.*already hold 512"):
+    mock.set_capacity(mock.used_bytes() + 10_000)
+    held = allocator_for(GPU).reserved
+    with pytest.raises(DeviceOutOfMemoryError, match=f"16,384 bytes.*already hold {held:,}"):
         tensor.copy_from_cpu(np.zeros(2048, int))
     assert tensor.copy_to_cpu().tolist() == [1, 2]
 
 
-def test_trimming_frees_only_what_nobody_holds(simulated):
+def test_trimming_frees_only_what_nobody_holds(mock):
+    before = mock.used_bytes()
     held = Storage.allocate(512, GPU)
     Storage.allocate(1024, GPU)
-    assert (cuda().trim(), simulated.used_bytes(0)) == (1024, held.capacity)
+    assert (trim_caches(), mock.used_bytes() - before) == (1024, held.capacity)
 
 
 def test_threads_never_share_a_block(cuda_device):
@@ -80,25 +83,25 @@ def test_a_buffer_is_reused_only_when_nothing_holds_it(hold):
     assert buffers.shrink() == 32
 
 
-def test_another_processs_memory_is_unmapped_with_its_last_holder(simulated):
-    address = simulated.allocate(GPU, 64)
-    storage = open_ipc(simulated.export_ipc(address), 0)
-    assert (storage.address, storage.capacity, simulated.open_mappings[address]) == (address, 64, 1)
+def test_another_processs_memory_is_unmapped_with_its_last_holder(mock):
+    address = mock.allocate(64)
+    storage = open_ipc(mock.export_ipc(address), 0)
+    assert (storage.address, storage.capacity, mock.calls()["cudaIpcCloseMemHandle"]) == (address, 64, 0)
     del storage
-    assert not simulated.open_mappings
+    assert mock.calls()["cudaIpcCloseMemHandle"] == 1
     with pytest.raises(ArgumentError, match="64 bytes"):
         open_ipc(b"short", 0)
     with pytest.raises(DeviceError, match="invalid"):
         open_ipc(bytes(64), 0)
 
 
-def test_a_gpu_that_does_not_exist_is_named(simulated):
+def test_a_gpu_that_does_not_exist_is_named(mock):
     with pytest.raises(DeviceError, match=r"cuda:2 does not exist.*cuda:0 to cuda:1"):
         Tensor([1], place="cuda:2").data()
 
 
-def test_cuda_refuses_a_forked_child(simulated):
-    cuda().pid += 1
+def test_cuda_refuses_a_forked_child(mock, monkeypatch):
+    monkeypatch.setattr(driver(), "pid", 0)
     with pytest.raises(DeviceError, match="spawn"):
         Tensor([1], place="cuda").data()
 
@@ -108,45 +111,3 @@ def test_with_no_gpu_the_real_driver_says_what_to_do():
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
     result = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
     assert "DeviceError: No usable GPU was found" in result.stderr
-
-
-def test_a_capture_lets_a_call_finish_that_waits_for_other_threads():
-    inside, kept_out, order = threading.Event(), threading.Event(), []
-
-    def helper():
-        with outside_capture():
-            order.append("helper")
-
-    def transfer():
-        with outside_capture():
-            inside.set()
-            kept_out.wait(0.1)
-            staging = threading.Thread(target=helper, daemon=True)
-            staging.start()
-            staging.join(10)
-
-    thread = threading.Thread(target=transfer)
-    thread.start()
-    inside.wait()
-    with capturing():
-        order.append("capture")
-    thread.join()
-    assert order == ["helper", "capture"]
-
-
-def test_a_capture_keeps_other_threads_out():
-    has_lock, captured, tried = threading.Event(), threading.Event(), []
-
-    def other():
-        lock = outside_capture()
-        has_lock.set()
-        captured.wait()
-        tried.append(lock.acquire(blocking=False))
-
-    thread = threading.Thread(target=other)
-    thread.start()
-    has_lock.wait()
-    with capturing():
-        captured.set()
-        thread.join()
-    assert tried == [False]

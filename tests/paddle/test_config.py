@@ -12,7 +12,7 @@ from tensorbind.errors import TensorbindError
 from tensorbind.paddle import Config, PrecisionType
 from tensorbind.paddle.config.ignored import IgnoredCalls
 from tensorbind.paddle.config.refused import RefusedCalls
-from tensorbind.runtime import environment
+from tensorbind.runtime import engine
 from tensorbind.runtime.cores import usable_cores
 from tests.paddle.files import DENSE_INPUT, PDMODELS, assert_is_the_dense_model, config_of, run
 from tests.paddle.peers import ROOT
@@ -88,7 +88,7 @@ def test_switching_optimisation_off_leaves_the_graph_alone():
     assert b"DepthToSpace" in optimized.model.read_bytes()
 
 
-def test_images_go_one_at_a_time_only_on_a_few_cpu_cores(simulated, monkeypatch):
+def test_images_go_one_at_a_time_only_on_a_few_cpu_cores(mock, monkeypatch):
     def is_looped():
         return b"Scan" in config.to_tensorbind_config().model.read_bytes()
 
@@ -156,7 +156,7 @@ def test_wrong_arguments_are_explained(call, message):
 
 
 def test_asking_for_a_gpu_that_is_not_there_warns_and_uses_the_cpu(monkeypatch):
-    monkeypatch.setattr(environment, "cuda_problem", lambda device: "There is no driver.")
+    monkeypatch.setattr(engine, "cuda_problem", lambda device: "There is no driver.")
     config = config_of("dense")
     with pytest.warns(RuntimeWarning, match="will run on the CPU. There is no driver"):
         config.enable_use_gpu(100, 0)
@@ -174,7 +174,7 @@ def test_the_model_runs_on_a_gpu(cuda_device):
     np.testing.assert_allclose(run(predictor, DENSE_INPUT), expected, atol=5e-3)
 
 
-def test_gpu_settings_reach_the_native_config(simulated):
+def test_gpu_settings_reach_the_native_config(mock):
     config = config_of("dense")
     config.enable_use_gpu(100, 0, Config.Precision.Half)
     assert config.to_tensorbind_config().cuda.float16

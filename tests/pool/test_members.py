@@ -41,7 +41,7 @@ def test_members_may_have_weights_and_threads_of_their_own():
         assert pool.for_each(tb.Predictor.threads) == [2, 2, 2]
 
 
-def test_a_pool_spans_several_gpus_with_one_copy_of_the_weights_on_each(simulated):
+def test_a_pool_spans_several_gpus_with_one_copy_of_the_weights_on_each(mock):
     with tb.PredictorPool(DOUBLE, 4, devices=["cuda:0", "cuda:1"]) as pool:
         assert [pool.retrieve(index).place() for index in range(4)] == ["cuda:0", "cuda:1"] * 2
         assert len({id(session) for session in sessions(pool)}) == 2
@@ -59,14 +59,14 @@ def test_members_replay_cuda_graphs_whichever_thread_uses_them(cuda_device):
         assert pool.retrieve(0).graph_status().replays > 0
 
 
-def test_by_default_each_gpu_gets_one_member(simulated):
+def test_by_default_each_gpu_gets_one_member(mock):
     with tb.PredictorPool(DOUBLE, devices=["cuda:0", "cuda:1"]) as two:
         assert len(two) == 2
     with tb.PredictorPool(tb.Config(DOUBLE, device="auto")) as one:
         assert one.for_each(tb.Predictor.place) == ["cuda:0"]
 
 
-def test_a_missing_gpu_fails_the_pool_and_closes_what_was_loaded(simulated, monkeypatch):
+def test_a_missing_gpu_fails_the_pool_and_closes_what_was_loaded(mock, monkeypatch):
     closed, close = [], tb.Predictor.close
     monkeypatch.setattr(tb.Predictor, "close", lambda self: (closed.append(self.place()), close(self)))
     with pytest.raises(tb.DeviceError):

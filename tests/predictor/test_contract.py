@@ -1,4 +1,4 @@
-"""The rules of memory and LoD. Each test runs on the CPU, on the simulated device and on a real GPU."""
+"""The rules of memory and LoD. Each test runs on the CPU, on the mock and on a real GPU."""
 
 import gc
 import pickle

@@ -11,7 +11,7 @@ import onnx
 import pytest
 
 import tensorbind as tb
-from tensorbind.runtime.engine import Engine
+from tensorbind.runtime import loading
 from tests.support.graphs import MATMUL, NEGATE, WEIGHTS, floats, model, predictor
 
 FOLDABLE = "(float[n] x) => (float[n] y) { twice = Add(w, w) y = Add(x, twice) }"
@@ -34,8 +34,8 @@ def first_value(p):
 @pytest.fixture
 def loads(monkeypatch):
     """The models that onnxruntime is asked to open, with their options."""
-    seen, original = [], Engine.load
-    monkeypatch.setattr(Engine, "load", lambda self, *given: seen.append(given) or original(self, *given))
+    seen, original = [], loading.open_model
+    monkeypatch.setattr(loading, "open_model", lambda *given: seen.append(given) or original(*given))
     return seen
 
 
@@ -68,10 +68,8 @@ def test_a_provider_that_is_misspelt_or_needs_a_gpu_is_refused():
     assert predictor(NEGATE, providers=["CPUExecutionProvider"]).providers() == ["CPUExecutionProvider"]
 
 
-def test_a_provider_that_onnxruntime_drops_is_an_error(simulated, monkeypatch):
-    monkeypatch.setattr(
-        "tests.support.simulated.engine.SimulatedModel.providers", lambda _: ["CPUExecutionProvider"]
-    )
+def test_a_provider_that_onnxruntime_drops_is_an_error(mock, monkeypatch):
+    monkeypatch.setattr("tensorbind.runtime.engine.LoadedModel.providers", lambda _: ["CPUExecutionProvider"])
     with pytest.raises(tb.DeviceError, match=r"CUDAExecutionProvider could not start.*`cuda` extra"):
         predictor(NEGATE, "cuda")
     assert predictor(NEGATE, "auto").place() == "cpu"

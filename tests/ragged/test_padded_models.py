@@ -156,6 +156,7 @@ def test_inputs_of_independent_lengths_each_get_their_own(device):
     assert results["b_lengths_out"].tolist() == [1, 2, 3, 0]
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.card)])  # cuDNN's RNNs.
 def test_a_time_major_lstm_matches_each_sequence_alone(device):
     random, graph = np.random.default_rng(1), Graph("lstm")
     weights = [graph.constant(random.normal(0, 0.3, (1, 12, size)).astype(np.float32)) for size in (2, 3)]

@@ -67,9 +67,9 @@ def test_any_element_type_is_padded(device, dtype):
     assert as_lists(run(predictor, x=[[0], [1, 0]])["x_out"]) == [[0], [1, 0]]
 
 
-def test_results_are_unpadded_on_the_device(simulated):
+def test_results_are_unpadded_on_the_device(mock):
     predictor = load(echo(x=[*AXES, 2]), "cuda:0", inputs="x", pad_value=0)
     predictor.get_input_handle("x").copy_from_sequences(sequences([3, 40, 1]))
-    simulated.reset_counters()
+    mock.reset_counts()
     predictor.run()
-    assert simulated.copied["d2h"] == 0 < simulated.copied["h2d"]
+    assert mock.copied()["d2h"] == 0 < mock.copied()["h2d"]

@@ -209,35 +209,35 @@ def test_a_region_outlasts_unregistering_until_its_requests_are_done(gate, serve
 
 
 @pytest.mark.parametrize("model_device", ["cpu", "cuda:0"])
-@pytest.mark.parametrize("offset", [64, 65])
-def test_cuda_memory_carries_inputs_and_outputs(simulated, serve, protocol, model_device, offset):
+@pytest.mark.parametrize("offset", [64, 65, 68])
+def test_cuda_memory_carries_inputs_and_outputs(mock, serve, protocol, model_device, offset):
     memory = Tensor(None, np.uint8, "cuda:0")
     memory.copy_from_cpu(np.frombuffer((bytes(offset) + X.tobytes()).ljust(256, b"\0"), np.uint8))
-    simulated.synchronize()
-    handle = base64.b64encode(simulated.export_ipc(memory.data_ptr()))
+    mock.advance()
+    handle = base64.b64encode(mock.export_ipc(memory.data_ptr()))
     server = serve({"scale.onnx": zoo.scale()}, allow_shared_memory=True, device=model_device)
     with Client(protocol, server) as client:
         with pytest.raises(InferenceServerException, match="past the end of its memory"):
             client.register_cuda_shared_memory("r", handle, 0, 1 << 30)
         client.register_cuda_shared_memory("r", handle, 0, 256)
-        simulated.reset_counters()
+        mock.reset_counts()
         infer(client, ("r", 32, offset), ("r", 32, 2 * offset))
-        through_host = simulated.copied["d2h"] + simulated.copied["h2d"]
+        through_host = mock.copied()["d2h"] + mock.copied()["h2d"]
         # Read without waiting, as another process would.
-        result = simulated.array(memory.data_ptr(), (256,), np.uint8)[2 * offset :][:32].tobytes()
+        result = mock.array(memory.data_ptr(), (256,), np.uint8)[2 * offset :][:32].tobytes()
         assert [each["name"] for each in client.plain("get_cuda_shared_memory_status")] == ["r"]
     assert result == (X * 2).tobytes()
-    assert (through_host == 0) == (model_device != "cpu" and offset == 64)
+    assert (through_host == 0) == (model_device != "cpu" and offset != 65)
 
 
-def test_a_bad_cuda_handle_is_refused(simulated, local):
+def test_a_bad_cuda_handle_is_refused(mock, local):
     with pytest.raises(InferenceServerException, match="has 64 bytes"):
         local.register_cuda_shared_memory("r", base64.b64encode(b"short"), 0, 8)
     with pytest.raises(InferenceServerException, match="cannot be opened on device 0"):
         local.register_cuda_shared_memory("r", base64.b64encode(bytes(64)), 0, 8)
 
 
-@pytest.mark.gpu
+@pytest.mark.card
 def test_cuda_memory_crosses_to_another_process(tmp_path, protocol):
     from cuda.bindings import driver
 

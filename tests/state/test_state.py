@@ -42,13 +42,13 @@ def test_buffers_swap_and_are_not_copied(summing):
     assert len(addresses) == 2
 
 
-def test_state_never_leaves_the_gpu(simulated):
+def test_state_never_leaves_the_gpu(mock):
     p = predictor(SUM, "cuda", state={"next": "h"})
     add(p)
-    simulated.reset_counters()
+    mock.reset_counts()
     for _ in range(5):
         p.run()
-    assert not simulated.copied
+    assert not mock.copied()
     assert p.get_state()["h"].tolist() == [[6, 6]]
 
 

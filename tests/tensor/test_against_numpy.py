@@ -142,7 +142,7 @@ def test_many_short_rows_that_overlap(device, rng, dtype):
     assert_holds(tensor, expected)
 
 
-def test_strided_copies_between_gpus(simulated, rng):
+def test_strided_copies_between_gpus(mock, rng):
     copy_windows(rng, "cuda:1", "cuda:0", 40)
 
 

@@ -91,7 +91,7 @@ def test_bad_memory_is_refused_and_changes_nothing(misuse, error, message):
     assert_holds(tensor, counting(2, 3))
 
 
-def test_an_address_must_be_on_the_gpu_that_is_named(simulated):
+def test_an_address_must_be_on_the_gpu_that_is_named(mock):
     host, other = counting(4), Tensor([4], place="cuda:1")
     with pytest.raises(SharingError, match="not device memory"):
         Tensor.from_address(host.ctypes.data, [4], "float32", "cuda")

@@ -62,7 +62,7 @@ def test_a_tensor_that_needs_gradients_is_not_shared(torch):
         from_dlpack(torch.ones(2, requires_grad=True))
 
 
-@pytest.mark.gpu
+@pytest.mark.card
 @pytest.mark.parametrize("route", ["from_dlpack", "asarray"])
 def test_cupy_reads_and_writes_our_memory(cupy, route):
     tensor = tensor_of(counting(64, 64), "cuda", stream="new")
@@ -72,7 +72,7 @@ def test_cupy_reads_and_writes_our_memory(cupy, route):
     assert_holds(tensor[:, ::2], 2 * counting(64, 64)[:, ::2])
 
 
-@pytest.mark.gpu
+@pytest.mark.card
 def test_our_reads_wait_for_cupys_stream(cupy):
     with cupy.cuda.Stream(non_blocking=True):
         array = cupy.zeros(1 << 24, np.float32)

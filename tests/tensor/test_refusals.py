@@ -53,9 +53,9 @@ def test_an_unfilled_input_is_not_run_as_zeros(device, misuse, reshaped):
         assert_holds(predictor.get_output_handle("y"), -counting(2, 3))
 
 
-def test_a_copy_that_runs_out_of_device_memory_midway_keeps_the_old_values(simulated):
+def test_a_copy_that_runs_out_of_device_memory_midway_keeps_the_old_values(mock):
     source, target = tensor_of(counting(1024, 512), "cuda")[:, ::2], tensor_of(counting(3))
-    simulated.capacity = 0
+    mock.set_capacity(0)
     with pytest.raises(OutOfMemoryError):
         target.copy_from(source)
     assert_holds(target, counting(3))

@@ -23,12 +23,12 @@ def test_a_blank_tensor_has_no_data():
             use()
 
 
-def test_memory_is_allocated_on_first_use_and_zeroed(simulated):
+def test_memory_is_allocated_on_first_use_and_zeroed(mock):
     tensor = Tensor([4, 4], "int32", "cuda")
     tensor.reshape([5, 7])
     tensor.set_layout(Layout([6], "int16"))
     assert (tensor.strides(), tensor.is_contiguous(), "no data" in repr(tensor)) == ([2], True, True)
-    assert not simulated.allocations
+    assert not mock.calls()["cudaMalloc"]
     assert_holds(tensor, np.zeros(6, np.int16))
 
 
@@ -90,12 +90,12 @@ def test_a_view_outlives_its_parent(device):
     assert_holds(view, counting(4, 4)[1:3])
 
 
-def test_views_of_a_huge_tensor_copy_nothing(simulated):
+def test_views_of_a_huge_tensor_copy_nothing(mock):
     tensor = Tensor([1024, 1024], "uint8", "cuda")
     tensor.data_ptr()
-    simulated.reset_counters()
+    mock.reset_counts()
     assert tensor[::2, 5:].view([2, 256, 1019]).slice([1], [1]).shape() == [1, 256, 1019]
-    assert not simulated.calls
+    assert not mock.calls()
 
 
 def test_one_element_is_a_scalar_and_iteration_gives_rows(device):

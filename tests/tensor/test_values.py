@@ -103,7 +103,7 @@ def test_repr_tells_what_is_unusual():
     )
 
 
-def test_repr_does_not_wait_for_the_device(simulated):
+def test_repr_does_not_wait_for_the_device(lazy_mock):
     tensor = tensor_of(counting(2), "cuda")
     assert repr(tensor.data()) == "Tensor(shape=[2], dtype=float32, place=cuda:0, read-only)"
-    assert simulated.pending()
+    assert lazy_mock.pending()

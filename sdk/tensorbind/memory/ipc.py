@@ -1,7 +1,7 @@
 """Device memory that another process allocated."""
 
 from tensorbind.errors import ArgumentError
-from tensorbind.memory.cuda import cuda
+from tensorbind.memory.cuda.context import driver
 from tensorbind.memory.storage import Storage
 from tensorbind.place import Place
 
@@ -16,7 +16,6 @@ def open_ipc(raw_handle: bytes, device_id: int) -> Storage:
             "Pass the bytes that cudaIpcGetMemHandle gave."
         )
     place = Place("cuda", device_id)
-    state = cuda()
-    state.check_device(device_id)
-    address, size = state.driver.open_ipc(device_id, raw_handle)
-    return Storage.adopt(address, size, place, lambda: state.driver.close_ipc(device_id, address))
+    driver().check_device(device_id)
+    address, size = driver().open_ipc(device_id, raw_handle)
+    return Storage.adopt(address, size, place, lambda: driver().close_ipc(device_id, address))

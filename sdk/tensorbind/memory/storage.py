@@ -12,8 +12,8 @@ import numpy as np
 
 from tensorbind.dtypes import Array
 from tensorbind.errors import OutOfMemoryError
-from tensorbind.memory.cuda import cuda
-from tensorbind.memory.stream import Fence, Stream, wait_for_all
+from tensorbind.memory.cuda.allocator import allocator_for
+from tensorbind.memory.cuda.stream import Fence, Stream, utility_stream, wait_for_all
 from tensorbind.place import CPU, Place
 
 _HOST_ALIGNMENT = 64
@@ -27,9 +27,9 @@ class Storage:
         "_bytes",
         "address",
         "capacity",
+        "external_users",
         "fences",
         "owner",
-        "peers",
         "place",
         "readonly",
         "windows",
@@ -47,7 +47,7 @@ class Storage:
         # See Note [Ordering].
         self.fences: set[Fence] = set()
         # One entry for each other library that can reach the bytes. It makes a stream wait for that library.
-        self.peers: dict[int, Callable[[Stream], object]] = {}
+        self.external_users: dict[int, Callable[[Stream], object]] = {}
         # The arrays over pinned memory that have been handed out.
         self.windows: weakref.WeakSet[_Window] | None = weakref.WeakSet() if place.kind == "pinned" else None
 
@@ -55,7 +55,7 @@ class Storage:
     def allocate(cls, nbytes: int, place: Place = CPU) -> "Storage":
         """New, uninitialised memory. Even an empty Storage has an address, which onnxruntime insists on."""
         if place.kind != "cpu":
-            block = cuda().allocator(place).allocate(nbytes)
+            block = allocator_for(place).allocate(nbytes)
             storage = cls(block.address, block.size, place, block)
             storage.fences = block.fences
             return storage
@@ -94,16 +94,16 @@ class Storage:
         return storage
 
     def wait(self) -> None:
-        """Block until no queued work uses the bytes, be it ours or a peer's."""
-        if self.peers:
-            stream = cuda().utility_stream(self.place.device_id)
+        """Block until no queued work uses the bytes, be it ours or another library's."""
+        if self.external_users:
+            stream = utility_stream(self.place.device_id)
             stream.mark(stream.claim(self), self)
         if self.fences:
             wait_for_all(self.fences)
 
-    def settle(self) -> None:
+    def sync_if_external(self) -> None:
         """Block for our queued work if somebody who cannot see our fences can reach the bytes."""
-        if self.fences and (self.peers or self.windows or isinstance(self.owner, _Foreign)):
+        if self.fences and (self.external_users or self.windows or isinstance(self.owner, _Foreign)):
             wait_for_all(self.fences)
 
     def private_bytes(self) -> Array:

@@ -3,9 +3,9 @@
 import math
 from typing import NamedTuple
 
-from tensorbind.memory.driver import Walk
+from tensorbind.memory.cuda.kernel import Walk
+from tensorbind.memory.cuda.stream import Stream
 from tensorbind.memory.storage import Storage
-from tensorbind.memory.stream import Stream
 from tensorbind.memory.transfer import stream_for
 
 _WIDEST_WORD = 16

@@ -6,9 +6,8 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 
 from tensorbind.dtypes import Array
-from tensorbind.memory.cuda import cuda
+from tensorbind.memory.cuda.stream import Stream, utility_stream
 from tensorbind.memory.storage import Storage
-from tensorbind.memory.stream import Stream
 from tensorbind.place import PINNED
 
 CHUNK_BYTES = 2 << 20
@@ -17,7 +16,7 @@ CHUNK_BYTES = 2 << 20
 def stream_for(storage: Storage, preferred: Stream | None) -> Stream:
     """`preferred` if it is on the GPU that holds `storage`, or else that GPU's utility stream."""
     device = storage.place.device_id
-    return preferred if preferred and preferred.device == device else cuda().utility_stream(device)
+    return preferred if preferred and preferred.device == device else utility_stream(device)
 
 
 def copy_bytes(

@@ -12,7 +12,7 @@ from tensorbind.config.config import MAX_POOL_SIZE, MAX_THREADS
 from tensorbind.errors import ArgumentError
 from tensorbind.place import Place, PlaceLike
 from tensorbind.predictor import Predictor, create_predictor
-from tensorbind.runtime import cores, environment
+from tensorbind.runtime import cores, engine
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,6 @@ def _device_names(config: Config, devices: Iterable[PlaceLike] | PlaceLike) -> l
 
 
 def _default_size(config: Config, names: list[str]) -> int:
-    if names == ["cpu"] or (names == ["auto"] and environment.cuda_problem()):
+    if names == ["cpu"] or (names == ["auto"] and engine.cuda_problem()):
         return min(max(1, cores.usable_cores() // (config.threads or 1)), MAX_POOL_SIZE)
     return len(names)

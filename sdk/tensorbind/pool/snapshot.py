@@ -10,6 +10,7 @@ from tensorbind.config.base import brief
 from tensorbind.errors import ArgumentError
 from tensorbind.predictor.objects import ObjectTensor
 from tensorbind.tensor import Tensor
+from tensorbind.tensor.borrowing import is_on_device
 
 
 def snapshot(inputs: Mapping[str, Any], *, deep: bool) -> dict[str, Any]:
@@ -18,7 +19,19 @@ def snapshot(inputs: Mapping[str, Any], *, deep: bool) -> dict[str, Any]:
         raise ArgumentError(
             f"A request is a dict of inputs by name, as in {{'x': array}}, but it is {brief(inputs)}."
         )
-    return {name: _copied(name, value) for name, value in inputs.items()} if deep else dict(inputs)
+    borrowed = {name: _borrowed(name, value) for name, value in inputs.items()}
+    return {name: _copied(name, value) for name, value in borrowed.items()} if deep else borrowed
+
+
+def _borrowed(name: str, value: Any) -> Any:
+    """Another library's GPU tensor as a Tensor. Only the caller's thread knows which stream it is on."""
+    if isinstance(value, list | tuple) and value and is_on_device(value[0]):
+        return [_borrowed(name, item) for item in value]
+    if isinstance(value, np.ndarray | Tensor) or not is_on_device(value):
+        return value
+    tensor = Tensor(name=str(name))
+    tensor.share_external_data(value)
+    return tensor
 
 
 def _copied(name: str, value: Any) -> Any:

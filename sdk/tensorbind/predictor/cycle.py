@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 from tensorbind.errors import ConfigError
-from tensorbind.memory.stream import Stream
+from tensorbind.memory.cuda.stream import Stream
 from tensorbind.place import CPU
 from tensorbind.predictor.guard import Guard
 from tensorbind.predictor.inputs import InputHandle
@@ -13,7 +13,7 @@ from tensorbind.predictor.objects import ObjectInput, ObjectOutput
 from tensorbind.predictor.outputs import OutputHandle
 from tensorbind.predictor.steady import BoundRun
 from tensorbind.runtime.control import watchdog
-from tensorbind.runtime.cuda_runner import CudaRunner
+from tensorbind.runtime.cuda.runner import CudaRunner
 from tensorbind.runtime.runner import Regions, Runner, Values
 from tensorbind.runtime.session import Session
 from tensorbind.runtime.specs import TensorSpec

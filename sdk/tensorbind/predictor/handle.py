@@ -8,8 +8,8 @@ from typing import Any, TypeVar, cast
 
 from tensorbind.dtypes import DataType
 from tensorbind.errors import DataTypeError, DeviceError, SharingError
-from tensorbind.memory.cuda import cuda
-from tensorbind.memory.stream import Stream
+from tensorbind.memory.cuda.context import driver
+from tensorbind.memory.cuda.stream import Stream
 from tensorbind.place import Place
 from tensorbind.predictor.guard import Guard
 from tensorbind.runtime.specs import TensorSpec
@@ -94,7 +94,7 @@ class Handle(Tensor):
 
     def _check_place(self, place: Place) -> None:
         if place.kind == "pinned":
-            cuda()  # With no GPU, fail now and not in a later run.
+            driver()  # With no GPU, fail now and not in a later run.
         if place.is_cuda and place != self._device:
             raise DeviceError(
                 f"{self._subject} belongs to a predictor on {self._device}, and cannot use memory on "

@@ -15,7 +15,7 @@ from numpy import ndarray
 from tensorbind.dtypes import Array, DataType
 from tensorbind.errors import DataTypeError, LoDError, NotReadyError, OutOfMemoryError
 from tensorbind.memory import transfer
-from tensorbind.memory.stream import Stream
+from tensorbind.memory.cuda.stream import Stream
 from tensorbind.place import PINNED, Place, PlaceLike
 from tensorbind.predictor.guard import Guard
 from tensorbind.predictor.handle import Handle, exclusive

@@ -5,7 +5,7 @@ from typing import Any
 
 from tensorbind.dtypes import Array, DataType
 from tensorbind.errors import NotReadyError, ShapeError, SharingError
-from tensorbind.memory.stream import Stream
+from tensorbind.memory.cuda.stream import Stream
 from tensorbind.place import Place
 from tensorbind.predictor.guard import Guard
 from tensorbind.predictor.handle import Handle, exclusive

@@ -14,8 +14,8 @@ from tensorbind.config import Config
 from tensorbind.config.base import brief
 from tensorbind.config.config import CONFIG_SUFFIXES, MAX_TIMEOUT
 from tensorbind.errors import ArgumentError, ConfigError, UsageError
-from tensorbind.memory.cuda import cuda
-from tensorbind.memory.stream import Stream
+from tensorbind.memory.cuda.allocator import trim_caches
+from tensorbind.memory.cuda.stream import Stream
 from tensorbind.place import Place
 from tensorbind.predictor import feeding
 from tensorbind.predictor import guard as refusals
@@ -26,7 +26,7 @@ from tensorbind.predictor.feeding import Inputs
 from tensorbind.predictor.inputs import InputHandle
 from tensorbind.predictor.outputs import OutputHandle
 from tensorbind.predictor.warmup import warm_up
-from tensorbind.runtime.graphs import GraphStatus
+from tensorbind.runtime.cuda.graphs import GraphStatus
 from tensorbind.runtime.session import Session
 from tensorbind.runtime.specs import TensorSpec
 from tensorbind.state.saved import SavedState
@@ -58,7 +58,7 @@ class Predictor:
         self._config, self._place, self._threads = session.config, session.place, session.threads
         callers = None
         if stream is not None and session.place.is_cuda:
-            callers = Stream.wrap(cuda(), session.place.device_id, stream)
+            callers = Stream.wrap(session.place.device_id, stream)
         elif stream is not None and session.config.device != "auto":
             raise ConfigError(
                 "A stream was given, but device is 'cpu'. Set device='cuda', or pass no stream."
@@ -208,7 +208,7 @@ class Predictor:
                 return 0
             freed = self._cycle.shrink()
             self._cycle.session.shrink_arena()
-            return max(freed, cuda().trim()) if self._place.is_cuda else freed
+            return max(freed, trim_caches()) if self._place.is_cuda else freed
 
     def clear_intermediate_tensor(self) -> None:
         """Give back the idle memory of the model's intermediate values, paced like `try_shrink_memory`."""

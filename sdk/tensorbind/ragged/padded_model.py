@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorbind.config.ragged import Ragged
 from tensorbind.errors import RunCancelledError, RunError
-from tensorbind.memory.stream import Stream
+from tensorbind.memory.cuda.stream import Stream
 from tensorbind.place import Place
 from tensorbind.ragged import checks
 from tensorbind.ragged.blame import Blame

@@ -9,7 +9,7 @@ import numpy as np
 from tensorbind.config.ragged import Ragged
 from tensorbind.dtypes import Array
 from tensorbind.errors import ShapeError
-from tensorbind.memory.stream import Stream
+from tensorbind.memory.cuda.stream import Stream
 from tensorbind.place import CPU, PINNED, Place
 from tensorbind.ragged import checks
 from tensorbind.ragged.layout import PaddedLayout, Port

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensorbind.config.ragged import Ragged
-from tensorbind.memory.stream import Stream
+from tensorbind.memory.cuda.stream import Stream
 from tensorbind.place import Place
 from tensorbind.ragged.checks import check_names
 from tensorbind.ragged.packed_model import PackedModel

@@ -9,7 +9,7 @@ import numpy as np
 from tensorbind.dtypes import Array
 from tensorbind.errors import ConfigError, RunError
 from tensorbind.memory import transfer
-from tensorbind.memory.stream import Stream
+from tensorbind.memory.cuda.stream import Stream
 from tensorbind.ragged.layout import Port
 from tensorbind.ragged.padding import Batch, on_host
 from tensorbind.ragged.placement import Placement

@@ -8,8 +8,8 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from tensorbind.memory.cuda.stream import Stream
 from tensorbind.memory.storage import Storage
-from tensorbind.memory.stream import Stream
 from tensorbind.place import Place
 from tensorbind.runtime.engine import LoadedModel, ort_device
 from tensorbind.runtime.packing import packed_bytes

@@ -1,4 +1,4 @@
-"""The few things that tensorbind asks of onnxruntime. Tests plug a simulated GPU in here."""
+"""The few things that tensorbind asks of onnxruntime."""
 
 import contextlib
 import io
@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from tensorbind.errors import DeviceError
-from tensorbind.memory.cuda import cuda
+from tensorbind.memory.cuda.context import driver
 from tensorbind.place import Place
 from tensorbind.runtime.environment import REINSTALL, available_providers, core, ort
 
+CPU_PROVIDER = "CPUExecutionProvider"
 CUDA_PROVIDER = "CUDAExecutionProvider"
+TENSORRT_PROVIDER = "TensorrtExecutionProvider"
+_WARNING, _ERROR = 2, 3
 _UINT8 = 2
 Providers: TypeAlias = list[tuple[str, dict[str, str]]]
 
@@ -43,13 +46,13 @@ class LoadedModel:
     def host_outputs(self) -> set[str]:
         return _on_host(self.session.get_outputs(), self.session._sess.output_meminfos)
 
+    def nodes_on(self, provider: str) -> list[tuple[str, str]]:
+        """The name and operator of each node that was given to `provider`, before nodes were fused."""
+        parts = self.session.get_provider_graph_assignment_info()
+        return [(n.name, n.op_type) for part in parts if part.ep_name == provider for n in part.get_nodes()]
+
     def cpu_nodes(self) -> list[str]:
-        return [
-            f"{node.name} ({node.op_type})".strip()
-            for part in self.session.get_provider_graph_assignment_info()
-            if part.ep_name == "CPUExecutionProvider"
-            for node in part.get_nodes()
-        ]
+        return [f"{name} ({operator})".strip() for name, operator in self.nodes_on(CPU_PROVIDER)]
 
 
 def _on_host(arguments: list[Any], locations: list[Any]) -> set[str]:
@@ -57,20 +60,38 @@ def _on_host(arguments: list[Any], locations: list[Any]) -> set[str]:
     return {argument.name for argument, where in pairs if where is None or where.name != "Cuda"}
 
 
-class Engine:
-    def prepare_cuda(self, device: int) -> None:
-        """Load the CUDA libraries, or raise DeviceError."""
-        if CUDA_PROVIDER not in available_providers():
-            raise DeviceError(
-                "This onnxruntime has no CUDA provider. The onnxruntime and onnxruntime-gpu packages "
-                f"overwrite each other: run {REINSTALL}, or use device='cpu'."
-            )
-        cuda().check_device(device)
-        preload_cuda_libraries()
-
-    def load(self, model: Path | bytes, options: Any, providers: Providers) -> LoadedModel:
-        source = model if isinstance(model, bytes) else str(model)
+def open_model(model: Path | bytes, options: Any, providers: Providers) -> LoadedModel:
+    source = model if isinstance(model, bytes) else str(model)
+    # Naming a device prints a needless warning through the process's logger, which ignores the session's
+    # level. That logger's own level cannot be read, so it goes back to its default.
+    hushed = options.log_severity_level > _WARNING and any("device_id" in given for _, given in providers)
+    try:
+        if hushed:
+            ort().set_default_logger_severity(_ERROR)
         return LoadedModel(ort().InferenceSession(source, options, providers, enable_fallback=0))
+    finally:
+        if hushed:
+            ort().set_default_logger_severity(_WARNING)
+
+
+def prepare_cuda(device: int) -> None:
+    """Load the CUDA libraries, or raise DeviceError."""
+    if CUDA_PROVIDER not in available_providers():
+        raise DeviceError(
+            "This onnxruntime has no CUDA provider. The onnxruntime and onnxruntime-gpu packages "
+            f"overwrite each other: run {REINSTALL}, or use device='cpu'."
+        )
+    driver().check_device(device)
+    preload_cuda_libraries()
+
+
+def cuda_problem(device: int = 0) -> str | None:
+    """Why models cannot run on that GPU, or None if nothing is known against it."""
+    try:
+        prepare_cuda(device)
+    except DeviceError as error:
+        return str(error)
+    return None
 
 
 @cache
@@ -89,16 +110,3 @@ def ort_device(place: Place) -> Any:
 def _ort_device(is_cuda: bool, number: int) -> Any:
     device = core().OrtDevice
     return device(device.cuda() if is_cuda else device.cpu(), device.default_memory(), number)
-
-
-_current = Engine()
-
-
-def engine() -> Engine:
-    return _current
-
-
-def install(replacement: Engine | None) -> None:
-    """Load models with `replacement` from now on, or with None onnxruntime itself."""
-    global _current
-    _current = replacement or Engine()

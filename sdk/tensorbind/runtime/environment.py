@@ -3,7 +3,7 @@
 import os
 from types import ModuleType
 
-from tensorbind.errors import DeviceError, MissingDependencyError
+from tensorbind.errors import MissingDependencyError
 
 # It must be set before onnxruntime starts: its own switch can come too late.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -48,14 +48,3 @@ def release() -> tuple[int, ...]:
 def available_providers() -> list[str]:
     """The providers in this build. Being listed does not mean that their libraries load."""
     return list(ort().get_available_providers())
-
-
-def cuda_problem(device: int = 0) -> str | None:
-    """Why models cannot run on that GPU, or None if nothing is known against it."""
-    from tensorbind.runtime.engine import engine
-
-    try:
-        engine().prepare_cuda(device)
-    except DeviceError as error:
-        return str(error)
-    return None

@@ -2,20 +2,30 @@
 
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tensorbind.config import Config
-from tensorbind.errors import DeviceError, GraphCaptureError, ModelError, OutOfMemoryError, TensorbindError
+from tensorbind.errors import DeviceError, GraphCaptureError, ModelError, TensorbindError
+from tensorbind.memory.cuda.context import driver
 from tensorbind.place import CPU, Place
 from tensorbind.runtime import model_file
 from tensorbind.runtime.diagnose import check_model_source, explain_load_failure, external_files
-from tensorbind.runtime.engine import LoadedModel, Providers, engine, preload_cuda_libraries
-from tensorbind.runtime.failures import is_out_of_memory, tidy
+from tensorbind.runtime.engine import (
+    CPU_PROVIDER,
+    TENSORRT_PROVIDER,
+    LoadedModel,
+    Providers,
+    open_model,
+    preload_cuda_libraries,
+)
+from tensorbind.runtime.failures import TENSORRT_CURE, device_failure, is_out_of_memory, out_of_memory, tidy
 from tensorbind.runtime.optimized_cache import OptimizedCache
-from tensorbind.runtime.options import CPU_PROVIDER, DATA_FOLDER_ENTRY, TENSORRT_PROVIDER, session_options
+from tensorbind.runtime.options import DATA_FOLDER_ENTRY, session_options
 
 # Weights given in memory are embedded in the model, under protobuf's limit.
 _LARGEST_EMBEDDED = (2 << 30) - (1 << 20)
@@ -31,7 +41,7 @@ def load(config: Config, place: Place, providers: Providers) -> LoadedModel:
     except TensorbindError:
         raise
     except Exception as error:  # onnxruntime's classes derive straight from Exception.
-        raise _explain(config, place, str(error)) from None
+        raise explain(config, place, str(error)) from None
     for name, _ in providers:
         if name not in loaded.providers():
             raise _not_started(name, "onnxruntime dropped it")
@@ -40,12 +50,23 @@ def load(config: Config, place: Place, providers: Providers) -> LoadedModel:
     return loaded
 
 
+@contextmanager
+def on_device(place: Place) -> Iterator[None]:
+    """Hold this while a model loads or unloads on a GPU, which waits for the whole device."""
+    with driver().device_wide, driver().current(place.device_id):
+        yield
+
+
+def data_folder(config: Config) -> Path | None:
+    return config.model.parent if isinstance(config.model, Path) else config.external_data_dir
+
+
 class _Loader:
     def __init__(self, config: Config, place: Place, providers: Providers) -> None:
         self._config = config
         self._place = place
         self._providers = providers
-        self._folder = config.model.parent if isinstance(config.model, Path) else config.external_data_dir
+        self._folder = data_folder(config)
 
     def load(self) -> LoadedModel:
         config = self._config
@@ -61,7 +82,7 @@ class _Loader:
         return session_options(self._config, self._place)
 
     def _open(self, model: Path | bytes, options: Any) -> LoadedModel:
-        return engine().load(model, options, self._providers)
+        return open_model(model, options, self._providers)
 
     def _original(self, options: Any) -> LoadedModel:
         config = self._config
@@ -95,15 +116,18 @@ def _inside(folder: Path, location: str) -> Path:
     return folder / location
 
 
-def _explain(config: Config, place: Place, message: str) -> TensorbindError:
+def explain(config: Config, place: Place, message: str) -> TensorbindError:
+    """What to raise for a load that onnxruntime refused with `message`."""
     if "graph capture feature" in message or "CUDA Graph feature" in message:
         return GraphCaptureError(tidy(message))
     if is_out_of_memory(message):
-        return OutOfMemoryError(
+        return out_of_memory(place, message)(
             f"Out of memory while loading the model on {place}: {tidy(message)} "
             "Free some memory, or raise cuda.memory_limit if it is set."
         )
-    if "Failed to load library" in message or "CUDA failure" in message or "CUDNN failure" in message:
+    if place.is_cuda and (failure := device_failure(message, place)):
+        return failure
+    if "Failed to load library" in message:
         return _not_started("The provider", tidy(message))
     if "provider option" in message.lower():
         return ModelError(f"A provider refused its options: {tidy(message)} Correct them in the Config.")
@@ -112,9 +136,8 @@ def _explain(config: Config, place: Place, message: str) -> TensorbindError:
 
 def _not_started(provider: str, reason: str) -> DeviceError:
     printed = preload_cuda_libraries() if preload_cuda_libraries.cache_info().currsize else ""
-    libraries = "TensorRT" if provider == TENSORRT_PROVIDER else "tensorbind's `cuda` extra"
+    cure = "A library is probably missing: install tensorbind's `cuda` extra, or run `tensorbind doctor`."
     return DeviceError(
         f"{provider} could not start ({reason}), and the model was not left to run on {CPU_PROVIDER}. "
-        f"A library that it needs is probably missing: install {libraries}, or run `tensorbind doctor`. "
-        f"{printed}".strip()
+        f"{TENSORRT_CURE if provider == TENSORRT_PROVIDER else cure} {printed}".strip()
     )

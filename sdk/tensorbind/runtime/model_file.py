@@ -1,39 +1,20 @@
 """What only the model's own protobuf can tell or do. onnx is slow to import, so it is imported on demand."""
 
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from tensorbind.errors import ConfigError
 
 # Parsing holds a second copy of the file, which is too dear for a hint about a large model.
 _LARGEST_PARSED = 512 << 20
-_RANDOM = {
-    "Bernoulli",
-    "Multinomial",
-    "RandomNormal",
-    "RandomNormalLike",
-    "RandomUniform",
-    "RandomUniformLike",
-}
-
-
-def _parse(model: Path | bytes) -> Any:
-    """The ModelProto without its external data, or None for another format."""
-    import onnx
-    from google.protobuf.message import DecodeError
-
-    try:
-        return onnx.load_model_from_string(model if isinstance(model, bytes) else model.read_bytes())
-    except (DecodeError, OSError):
-        return None
 
 
 def scalar_names(model: Path | bytes) -> set[str]:
     """The inputs and outputs that are declared with rank 0."""
+    from tensorbind.graph.reading import read_model
+
     size = len(model) if isinstance(model, bytes) else model.stat().st_size
-    proto = _parse(model) if size <= _LARGEST_PARSED else None
+    proto = read_model(model) if size <= _LARGEST_PARSED else None
     if proto is None:
         return set()
     return {
@@ -41,20 +22,6 @@ def scalar_names(model: Path | bytes) -> set[str]:
         for value in (*proto.graph.input, *proto.graph.output)
         if value.type.tensor_type.HasField("shape") and not value.type.tensor_type.shape.dim
     }
-
-
-def random_operators(model: Path | bytes) -> set[str]:
-    """The operators that draw new numbers in each run."""
-    proto = _parse(model)
-    owners = () if proto is None else (proto.graph, *proto.functions)
-    return {node.op_type for owner in owners for node in _nodes(owner)} & _RANDOM
-
-
-def _nodes(graph: Any) -> Iterator[Any]:
-    for node in graph.node:
-        yield node
-        for attribute in node.attribute:
-            yield from _nodes(attribute.g)
 
 
 def in_float16(model: Path | bytes, folder: Path | None) -> bytes:

@@ -12,7 +12,7 @@ from typing import Any
 
 from tensorbind.cache import cache_root
 from tensorbind.config import Config
-from tensorbind.memory.cuda import cuda
+from tensorbind.memory.cuda.context import driver
 from tensorbind.place import Place
 from tensorbind.runtime.diagnose import external_files
 from tensorbind.runtime.engine import LoadedModel
@@ -82,7 +82,7 @@ def _key(config: Config, place: Place) -> str:
     else:
         with config.model.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256")
-    card = cuda().driver.device_name(place.device_id) if place.is_cuda else None
+    card = driver().device_name(place.device_id) if place.is_cuda else None
     gpu_settings = (config.cuda.nhwc, config.cuda.float16) if place.is_cuda else None
     facts = (version(), config.optimization, config.custom_ops, card, gpu_settings, _instruction_set())
     digest.update(repr(facts).encode())

@@ -4,14 +4,12 @@ from typing import Any
 
 from tensorbind.config import Config
 from tensorbind.errors import ConfigError, DeviceError, suggestion
-from tensorbind.memory.stream import Stream
-from tensorbind.place import CPU, Place
+from tensorbind.memory.cuda.stream import Stream
+from tensorbind.place import Place
 from tensorbind.runtime.cores import usable_cores
-from tensorbind.runtime.engine import CUDA_PROVIDER, Providers, engine
-from tensorbind.runtime.environment import available_providers, cuda_problem, ort
+from tensorbind.runtime.engine import CPU_PROVIDER, CUDA_PROVIDER, TENSORRT_PROVIDER, Providers
+from tensorbind.runtime.environment import available_providers, ort
 
-CPU_PROVIDER = "CPUExecutionProvider"
-TENSORRT_PROVIDER = "TensorrtExecutionProvider"
 DATA_FOLDER_ENTRY = "session.model_external_initializers_file_folder_path"
 
 _LEVELS = {
@@ -22,16 +20,6 @@ _LEVELS = {
 }
 _GPU_PROVIDERS = {CUDA_PROVIDER, TENSORRT_PROVIDER}
 _SEVERITIES = ["verbose", "info", "warning", "error", "fatal"]
-
-
-def choose_place(config: Config) -> Place:
-    """Where the model is to run. Raises DeviceError for a GPU that was asked for and cannot be used."""
-    if config.device == "auto":
-        return CPU if cuda_problem() else Place("cuda")
-    place = Place(config.device)
-    if place.is_cuda:
-        engine().prepare_cuda(place.device_id)
-    return place
 
 
 def thread_count(config: Config) -> int:
@@ -83,18 +71,23 @@ def run_options(config: Config, entries: dict[str, str] | None = None) -> Any:
     return options
 
 
-def providers(config: Config, place: Place, stream: Stream | None, *, graphs: bool) -> Providers:
-    """The providers in order of preference, each with its options."""
+def providers(config: Config, place: Place, stream: Stream | None, *, graphs: bool = False) -> Providers:
+    """The providers in order of preference, each with its options. `graphs` is onnxruntime's own mode."""
     chosen = {provider.name: dict(provider.options) for provider in config.providers}
     if place.is_cuda:
-        ours = {"device_id": str(place.device_id)}
+        # The first GPU is the default, and naming it prints a warning.
+        ours = {"device_id": str(place.device_id)} if place.device_id else {}
         if stream is not None:
-            ours |= {"has_user_compute_stream": "1", "user_compute_stream": str(stream.handle)}
+            ours |= {"user_compute_stream": str(stream.handle)}
+        for name in _GPU_PROVIDERS & chosen.keys():
+            chosen[name].pop("device_id", None)
         if config.cuda.tensorrt or TENSORRT_PROVIDER in chosen:
             given = chosen.pop(TENSORRT_PROVIDER, {})
             chosen = {TENSORRT_PROVIDER: _tensorrt_options(config) | given | ours} | chosen
         ours = ours | {"enable_cuda_graph": str(int(graphs))}
         chosen[CUDA_PROVIDER] = _cuda_options(config) | chosen.get(CUDA_PROVIDER, {}) | ours
+        if graphs:  # A trial load, whose tiny limit the caller's options must not lift.
+            chosen[CUDA_PROVIDER] |= _cuda_options(config)
         chosen.pop(CPU_PROVIDER, None)
     elif config.device == "auto":
         chosen = {name: given for name, given in chosen.items() if name not in _GPU_PROVIDERS}

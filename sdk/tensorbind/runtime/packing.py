@@ -3,7 +3,7 @@
 import numpy as np
 
 from tensorbind.dtypes import Array, DataType
-from tensorbind.memory.stream import Stream
+from tensorbind.memory.cuda.stream import Stream
 from tensorbind.tensor.copying import read_array, write_array
 from tensorbind.tensor.region import Region
 

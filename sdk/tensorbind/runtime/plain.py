@@ -4,10 +4,11 @@ from typing import Any
 
 from tensorbind.config import Config
 from tensorbind.runtime import loading, options
+from tensorbind.runtime.session import choose_place
 
 
 def plain_session(config: Config) -> Any:
     """An InferenceSession with the Config's model, device and threads, and onnxruntime's own spinning."""
     config = config.replace(spinning=config.spinning is not False, cuda_graphs=False, profile=None)
-    place = options.choose_place(config)
-    return loading.load(config, place, options.providers(config, place, None, graphs=False)).session
+    place = choose_place(config)
+    return loading.load(config, place, options.providers(config, place, None)).session

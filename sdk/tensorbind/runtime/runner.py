@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 from tensorbind.errors import OutOfMemoryError, RunError, ShapeError, TensorbindError
-from tensorbind.memory.stream import Stream
+from tensorbind.memory.cuda.stream import Stream
 from tensorbind.place import Place
 from tensorbind.runtime import packing
 from tensorbind.runtime.binding import bind, collect

@@ -2,75 +2,93 @@
 
 import ctypes
 import itertools
+import logging
 import os
+import sys
 import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 
 from tensorbind.config import Config
 from tensorbind.errors import DeviceError, GraphCaptureError
-from tensorbind.memory.capture_lock import outside_capture
-from tensorbind.memory.cuda import cuda
-from tensorbind.memory.stream import Stream
+from tensorbind.memory.cuda.allocator import trim_caches
+from tensorbind.memory.cuda.stream import Stream
 from tensorbind.place import CPU, Place
 from tensorbind.runtime import loading, model_file, options
-from tensorbind.runtime.engine import CUDA_PROVIDER, LoadedModel, ort_device
-from tensorbind.runtime.graphs import Graphs
+from tensorbind.runtime.cuda import readiness
+from tensorbind.runtime.cuda.graphs import CudaGraphCache
+from tensorbind.runtime.engine import (
+    CPU_PROVIDER,
+    CUDA_PROVIDER,
+    TENSORRT_PROVIDER,
+    cuda_problem,
+    ort_device,
+    prepare_cuda,
+)
 from tensorbind.runtime.specs import spec_of
+
+_logger = logging.getLogger("tensorbind")
+
+
+def choose_place(config: Config) -> Place:
+    """Where to try the model. Raises DeviceError for a GPU that was asked for and is not there."""
+    if config.device == "auto":
+        if problem := cuda_problem():
+            _logger.info("device='auto' takes the CPU. %s", problem)
+        return CPU if problem else Place("cuda")
+    place = Place(config.device)
+    if place.is_cuda:
+        prepare_cuda(place.device_id)
+    return place
 
 
 class Session:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.threads = options.thread_count(config)
-        self.place = options.choose_place(config)
+        self.place = choose_place(config)
         # Held while work is queued on `stream`, so that one run's copies and kernels stay together.
         self.launch_lock = threading.RLock()
         self.launches = itertools.count(1)
-        try:
-            self._load()
-        except DeviceError as error:
-            if config.device != "auto" or not self.place.is_cuda or isinstance(error, GraphCaptureError):
-                raise
-            self.place = CPU
-            self._load()
+        self.stream: Stream | None = None
+        self.unread_inputs: frozenset[str] = frozenset()
+        if self.place.is_cuda:
+            try:
+                self._load_on_gpu()
+            except DeviceError as error:
+                if config.device != "auto" or isinstance(error, GraphCaptureError):
+                    raise
+                _logger.warning("device='auto' falls back to the CPU. %s", str(error))
+                self._unload()
+                self.place, self.stream = CPU, None
+        if not self.place.is_cuda:
+            obstacle = "The model runs on the CPU." if config.cuda_graphs else "cuda_graphs is off."
+            self.graphs = CudaGraphCache(config, None, obstacle)
+            self.model = loading.load(config, CPU, options.providers(config, CPU, None))
         self._read_interface()
         _sessions.add(self)
 
-    def _load(self) -> None:
-        config = self.config
-        self.stream: Stream | None = cuda().new_stream(self.place.device_id) if self.place.is_cuda else None
-        self.graphs = Graphs(config, self._graph_obstacle())
-        try:
-            self.model = self._open()
-        except GraphCaptureError as error:
-            self.graphs.disable(str(error))
-            self.model = self._open()
-        if self.place.is_cuda and not config.cuda.cpu_nodes and (nodes := self.model.cpu_nodes()):
+    def _load_on_gpu(self) -> None:
+        config, place = self.config, self.place
+        readiness.check_card(place)
+        self.stream = Stream.create(place.device_id)
+        obstacle: str | None = "cuda_graphs is off."
+        if config.cuda_graphs:
+            from tensorbind.runtime.cuda.capture_plan import plan_capture  # It imports onnx, which is slow.
+
+            plan = plan_capture(config, place)
+            config, obstacle, self.unread_inputs = plan.config, plan.obstacle, plan.unread_inputs
+        with loading.on_device(place):
+            self.model = loading.load(config, place, options.providers(config, place, self.stream))
+        readiness.check_cudnn(self.model, can_fall_back=config.device == "auto")
+        # After the load, whose own errors say more than that the model cannot be captured.
+        self.graphs = CudaGraphCache(config, self.stream, obstacle)
+        if not config.cuda.cpu_nodes and (nodes := self.model.cpu_nodes()):
             raise DeviceError(
                 f"cuda.cpu_nodes is false, but {len(nodes)} node(s) would run on the CPU: "
                 f"{', '.join(nodes[:10])}. Allow them, or export the model without them."
             )
-
-    def _open(self) -> LoadedModel:
-        providers = options.providers(self.config, self.place, self.stream, graphs=self.graphs.enabled)
-        if self.stream is None:
-            return loading.load(self.config, self.place, providers)
-        with self.on_device():  # Loading allocates, and waits for the whole device.
-            return loading.load(self.config, self.place, providers)
-
-    def _graph_obstacle(self) -> str | None:
-        config = self.config
-        if not config.cuda_graphs:
-            return "cuda_graphs is off."
-        if not self.place.is_cuda:
-            return "The model runs on the CPU."
-        if config.cuda.tensorrt or {provider.name for provider in config.providers} - {CUDA_PROVIDER}:
-            return "Graphs need the CUDA provider to run the whole model, and another provider is set."
-        if found := model_file.random_operators(config.model):
-            return f"A replay would repeat the random numbers of {', '.join(sorted(found))}."
-        return None
 
     def _read_interface(self) -> None:
         session = self.model.session
@@ -85,8 +103,6 @@ class Session:
         self.outputs = list({v.name: spec_of(v, is_scalar=v.name in scalars) for v in outputs}.values())
         self.overridable = {value.name for value in overridable}
         self.outputs_bind = all(spec.is_bindable and not spec.optional for spec in self.outputs)
-        if not self.outputs_bind or not all(spec.is_bindable for spec in self.inputs):
-            self.graphs.disable("Only tensors of numbers can be captured, and the model has other values.")
 
         on_gpu = self.place.is_cuda
         # Where an override is needed is not known, so it is bound on the host and onnxruntime moves it.
@@ -99,28 +115,39 @@ class Session:
     def _places(self, names: list[str], on_host: set[str]) -> dict[str, Place]:
         return {name: CPU if name in on_host else self.place for name in names}
 
-    @contextmanager
-    def on_device(self) -> Iterator[None]:
+    def on_device(self) -> AbstractContextManager[None]:
         """Hold this around a call into the CUDA provider, which changes the thread's current GPU."""
         assert self.stream is not None
-        with outside_capture(), self.stream.driver.current(self.stream.device):
-            yield
+        return self.stream.driver.current(self.stream.device)
 
-    def __del__(self) -> None:
-        if getattr(self, "stream", None) is not None:
-            with outside_capture():  # Unloading frees device memory.
-                vars(self).pop("graphs", None)
+    def _unload(self) -> None:
+        if (stream := getattr(self, "stream", None)) is not None:
+            with stream.driver.device_wide, self.on_device():
+                if graphs := vars(self).pop("graphs", None):
+                    graphs.clear()
                 vars(self).pop("model", None)
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():  # By then the modules that this needs may be gone.
+            self._unload()
 
     def shrink_arena(self) -> None:
         """Give onnxruntime's idle memory back. On a GPU it blocks until queued runs are done."""
         if self.stream is None:
             self._run_nothing("cpu:0")
             return
-        with self.launch_lock, self.on_device():
-            if not self.graphs.pin_arena:
+        with self.launch_lock:
+            if not self.graphs:  # A graph's scratch memory looks idle to the arena.
                 self.stream.synchronize()
-                self._run_nothing(f"cpu:0;gpu:{self.place.device_id}")
+                with loading.on_device(self.place):
+                    self._run_nothing(f"cpu:0;gpu:{self.place.device_id}")
+
+    def free_device_memory(self) -> None:
+        """Give back all that a later run can make again, graphs too. Blocks until queued runs are done."""
+        with self.launch_lock:
+            self.graphs.clear()
+            self.shrink_arena()
+        trim_caches()
 
     def _run_nothing(self, arenas: str) -> None:
         """Arenas shrink only at the end of a run, even a run that is stopped before its first node."""
@@ -133,7 +160,7 @@ class Session:
             self.model.run_bound(binding, stopped)
 
 
-_PROVIDERS_THAT_ALIAS = {options.CPU_PROVIDER, CUDA_PROVIDER, options.TENSORRT_PROVIDER}
+_PROVIDERS_THAT_ALIAS = {CPU_PROVIDER, CUDA_PROVIDER, TENSORRT_PROVIDER}
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from tensorbind.dtypes import Array
 from tensorbind.errors import SharingError
-from tensorbind.memory.stream import Stream
+from tensorbind.memory.cuda.stream import Stream
 from tensorbind.tensor import cuda_interface, dlpack
 from tensorbind.tensor.copying import region_of_array
 from tensorbind.tensor.region import Region

@@ -4,7 +4,7 @@ import numpy as np
 
 from tensorbind.dtypes import Array, DataType
 from tensorbind.memory import strided, transfer
-from tensorbind.memory.stream import Stream
+from tensorbind.memory.cuda.stream import Stream
 from tensorbind.place import CPU, Place
 from tensorbind.tensor.region import Region
 
@@ -28,8 +28,8 @@ def copy_region(target: Region, source: Region, stream: Stream | None) -> None:
         _copy_on_host(target, source)
         return
     queue_copy(target, source, stream)
-    target.storage.settle()
-    source.storage.settle()
+    target.storage.sync_if_external()
+    source.storage.sync_if_external()
 
 
 def queue_copy(target: Region, source: Region, stream: Stream | None) -> None:
@@ -54,7 +54,7 @@ def zero_region(target: Region, stream: Stream | None) -> None:
     """Zero the elements, and not the gaps between them. Blocks as `copy_region` does."""
     if target.place.is_cuda:
         strided.move(_elements(target), None, target.shape, target.dtype.itemsize, stream)
-        target.storage.settle()
+        target.storage.sync_if_external()
     elif target.is_contiguous:
         transfer.fill_zero(target.storage, target.offset, target.nbytes, stream)
     else:

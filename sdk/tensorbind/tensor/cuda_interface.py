@@ -6,9 +6,8 @@ import numpy as np
 
 from tensorbind.dtypes import DataType
 from tensorbind.errors import SharingError
-from tensorbind.memory.cuda import cuda
-from tensorbind.memory.driver import LEGACY_STREAM
-from tensorbind.memory.stream import Stream
+from tensorbind.memory.cuda.context import driver
+from tensorbind.memory.cuda.stream import LEGACY_STREAM, Stream, utility_stream
 from tensorbind.memory.transfer import stream_for
 from tensorbind.place import Place
 from tensorbind.tensor.region import Region
@@ -36,7 +35,7 @@ def borrow(source: Any, stream: Stream | None, subject: str) -> Region:
     if interface.get("mask") is not None or not dtype.isnative:
         raise SharingError(f"{subject}: masked or byte-swapped device memory cannot be shared. Convert it.")
     address, readonly = interface["data"]
-    device = cuda().driver.device_of(address) if address else stream.device if stream else 0
+    device = driver().device_of(address) if address else stream.device if stream else 0
     if device is None:
         raise SharingError(
             f"{subject}: its CUDA array interface points at host memory. Share it as an array."
@@ -54,7 +53,10 @@ def borrow(source: Any, stream: Stream | None, subject: str) -> Region:
 
     def order_after_producer(ours: Stream) -> None:
         theirs = source.__cuda_array_interface__.get("stream") or LEGACY_STREAM
-        ours.follow(Stream.wrap(cuda(), device, theirs))
+        ours.follow(Stream.wrap(device, theirs))
 
-    region.storage.peers[0] = order_after_producer
+    region.storage.external_users[0] = order_after_producer
+    # CuPy names this thread's current stream, which a later look at the interface may no longer show.
+    first = utility_stream(device)
+    first.mark(first.claim(region.storage), region.storage)
     return region

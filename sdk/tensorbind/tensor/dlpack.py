@@ -12,10 +12,9 @@ import numpy as np
 
 from tensorbind.dtypes import DataType
 from tensorbind.errors import DataTypeError, SharingError
-from tensorbind.memory.cuda import cuda
-from tensorbind.memory.driver import LEGACY_STREAM
-from tensorbind.memory.loan import Loan
-from tensorbind.memory.stream import Stream
+from tensorbind.memory.cuda.context import driver
+from tensorbind.memory.cuda.stream import LEGACY_STREAM, Stream, utility_stream
+from tensorbind.memory.external_use import ExternalUse
 from tensorbind.place import CPU, Place
 from tensorbind.tensor.copying import copy_of
 from tensorbind.tensor.region import Region
@@ -138,7 +137,7 @@ def _order_consumer(region: Region, stream: int | None, subject: str) -> object:
         raise SharingError(f"{subject}: DLPack forbids stream 0. Pass 1 or None for the default stream.")
     if stream == _UNORDERED:
         return storage
-    return Loan(storage, Stream.wrap(cuda(), region.place.device_id, stream or LEGACY_STREAM))
+    return ExternalUse(storage, Stream.wrap(region.place.device_id, stream or LEGACY_STREAM))
 
 
 def borrow(source: Any, subject: str) -> Region:
@@ -146,31 +145,38 @@ def borrow(source: Any, subject: str) -> Region:
     if is_capsule(source):
         region = _consume(source, subject)
         if region.place.is_cuda:  # A bare capsule names no stream, so assume the default one.
-            default = Stream.wrap(cuda(), region.place.device_id, LEGACY_STREAM)
-            region.storage.peers[0] = lambda ours: ours.follow(default)
+            default = Stream.wrap(region.place.device_id, LEGACY_STREAM)
+            region.storage.external_users[0] = lambda ours: ours.follow(default)
         return region
     if not is_on_device(source):
         return _consume(_request(source, None, subject), subject)
-    region = _consume(_request_on_device(source, _UNORDERED, subject), subject)
-    device = region.place.device_id
+    device = int(source.__dlpack_device__()[1])
+    first = utility_stream(device)
+    region = _consume(_request_on_device(source, first, subject), subject)
+    # A producer orders only this thread's current stream, which a later request may no longer see.
+    first.mark([], region.storage)
 
     def order_after_producer(ours: Stream) -> None:
         # The producer may write again at any time, and asking again is the protocol's only way to wait.
         # It can only be given a stream of its own GPU.
-        near = ours if ours.device == device else ours.cuda.utility_stream(device)
-        _request_on_device(source, near.handle, subject)
+        near = ours if ours.device == device else first
+        _request_on_device(source, near, subject)
         if near is not ours:
             ours.follow(near)
 
-    region.storage.peers[0] = order_after_producer
+    region.storage.external_users[0] = order_after_producer
     return region
 
 
-def _request_on_device(source: Any, stream: int, subject: str) -> Any:
-    state, device = cuda(), source.__dlpack_device__()[1]
-    state.check_device(device)
-    with state.driver.current(device):  # PyTorch exports only from the current GPU.
-        return _request(source, stream, subject)
+def _request_on_device(source: Any, stream: Stream, subject: str) -> Any:
+    """A capsule whose data is safe for later work on `stream`."""
+    with driver().current(stream.device):  # PyTorch exports only from the current GPU.
+        try:
+            return _request(source, stream.handle, subject)
+        except SharingError:  # TensorFlow takes only None, which stands for the default stream.
+            capsule = _request(source, None, subject)
+            stream.follow(Stream.wrap(stream.device, LEGACY_STREAM))
+            return capsule
 
 
 def _request(source: Any, stream: int | None, subject: str) -> Any:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tensorbind.dtypes import DataType
 from tensorbind.errors import ArgumentError, ShapeError
-from tensorbind.memory.stream import Stream
+from tensorbind.memory.cuda.stream import Stream
 from tensorbind.place import Place
 from tensorbind.tensor.copying import copy_region, zero_region
 from tensorbind.tensor.region import Region

@@ -5,7 +5,7 @@ from typing import Any
 
 from tensorbind.dtypes import DataType
 from tensorbind.errors import ArgumentError
-from tensorbind.memory.stream import Stream
+from tensorbind.memory.cuda.stream import Stream
 from tensorbind.place import CPU, Place
 from tensorbind.tensor.copying import copy_of, region_of_array
 from tensorbind.tensor.raw import bytes_of, extent

@@ -12,7 +12,7 @@ import numpy as np
 
 from tensorbind.dtypes import Array, DataType
 from tensorbind.errors import ArgumentError, DataTypeError, OutOfMemoryError, SharingError
-from tensorbind.memory.cuda import cuda
+from tensorbind.memory.cuda.context import driver
 from tensorbind.memory.storage import Storage
 from tensorbind.place import CPU, Place
 from tensorbind.tensor.region import Region, require_fixed_size
@@ -46,7 +46,7 @@ def parse_address(value: Any, place: Place, subject: str) -> int:
     address = parse_integer(number or 0, "an address", subject)
     if address < _LOWEST_ADDRESS:
         raise ArgumentError(f"{subject}: {address:#x} is null, or not an address. Pass that of live memory.")
-    if place.is_cuda and (device := cuda().driver.device_of(address)) != place.device_id:
+    if place.is_cuda and (device := driver().device_of(address)) != place.device_id:
         actual = "not device memory" if device is None else f"on cuda:{device}"
         raise SharingError(f"{subject}: {address:#x} is {actual}, but the place is {place}. Correct either.")
     return address

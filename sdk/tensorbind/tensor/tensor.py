@@ -10,9 +10,8 @@ import numpy as np
 
 from tensorbind.dtypes import DataType, DataTypeLike
 from tensorbind.errors import ArgumentError, UsageError
-from tensorbind.memory.cuda import cuda
+from tensorbind.memory.cuda.stream import Stream
 from tensorbind.memory.storage import Storage
-from tensorbind.memory.stream import Stream
 from tensorbind.place import CPU, Place, PlaceLike
 from tensorbind.tensor import following, pickling, raw
 from tensorbind.tensor.copying import zero_region
@@ -287,8 +286,8 @@ def _stream_for(place: Place | None, stream: Any) -> Stream:
     else:
         device = max(0, getattr(stream, "device_index", getattr(stream, "device_id", 0)))
     if isinstance(stream, str) and stream == "new":
-        return cuda().new_stream(device)
-    return Stream.wrap(cuda(), device, stream)
+        return Stream.create(device)
+    return Stream.wrap(device, stream)
 
 
 def _following_tensor(header: following.Header, block: Region) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tensorbind.config import Config
-from tensorbind.memory.cuda import cuda
+from tensorbind.memory.cuda.stream import Stream
 from tensorbind.pool import PredictorPool
 from tensorbind.predictor import Predictor, create_predictor
 from tensorbind.runtime.plain import plain_session
@@ -142,7 +142,7 @@ def _speed(turns: Sequence[Turn]) -> Speed:
 
 def _phases(config: Config, sample: Sample, seconds: float) -> Phases:
     on_gpu = config.device.startswith("cuda")
-    stream = cuda().new_stream(int(config.device.partition(":")[2])) if on_gpu else None
+    stream = Stream.create(int(config.device.partition(":")[2])) if on_gpu else None
     readings = []
     with create_predictor(config, stream=stream) as predictor:
         inputs = [(predictor.get_input_handle(name), value) for name, value in sample.values.items()]

@@ -13,7 +13,7 @@ from tensorbind.paddle.config.record import PathLike, Record, integer, precision
 from tensorbind.paddle.config.refused import RefusedCalls
 from tensorbind.paddle.enums import PrecisionType
 from tensorbind.paddle.errors import UnsupportedError, WrongArgumentError
-from tensorbind.runtime import environment
+from tensorbind.runtime import engine
 from tensorbind.runtime.cores import usable_cores
 
 _PROFILE_PREFIX = "tensorbind_profile"
@@ -52,7 +52,7 @@ class Config(ModelCalls, IgnoredCalls, RefusedCalls):
         if device_id < 0:
             raise WrongArgumentError(f"device_id is {device_id}, and devices are numbered from 0.")
         record = self._record
-        if problem := environment.cuda_problem(0):
+        if problem := engine.cuda_problem(0):
             record.ignored["enable_use_gpu"] = "CUDA does not work here"
             message = f"enable_use_gpu() has no effect, and the model will run on the CPU. {problem}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)

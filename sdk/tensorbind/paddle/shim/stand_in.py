@@ -13,7 +13,7 @@ from tensorbind.errors import ArgumentError, MissingDependencyError
 from tensorbind.paddle import values
 from tensorbind.paddle.errors import AbsentNameError, UnsupportedError
 from tensorbind.paddle.version import COMMIT, PADDLE_VERSION
-from tensorbind.runtime import environment
+from tensorbind.runtime import engine
 
 _CURE = "Install paddlepaddle: tensorbind then replaces only paddle.inference."
 
@@ -108,7 +108,7 @@ def _unusable(module: str, name: str) -> type:
 
 
 def _has_cuda() -> bool:
-    return environment.cuda_problem(0) is None
+    return engine.cuda_problem(0) is None
 
 
 def _get_device() -> str:
@@ -126,7 +126,7 @@ def _set_device(device: object) -> None:
 
 
 def _device_count() -> int:
-    return next(number for number in itertools.count() if environment.cuda_problem(number))
+    return next(number for number in itertools.count() if engine.cuda_problem(number))
 
 
 def _never(device: object = None) -> bool:

@@ -42,6 +42,22 @@ def external_data_problem(model: Path | bytes, folder: Path | None) -> ModelErro
     return None
 
 
+def data_folder_for_bytes(proto: "onnx.ModelProto", source: Path | bytes, folder: Path | None) -> Path | None:
+    """The `external_data_dir` with which `proto`, read from `source`, loads as bytes. May edit `proto`."""
+    locations = [e for tensor in _tensors(proto) for e in tensor.external_data if e.key == "location"]
+    if not locations or isinstance(source, bytes):
+        return folder
+    # A hub's cache links the model and its data into one folder of blobs. onnxruntime follows such links
+    # only for a model that it is given by path.
+    home, blobs = folder or source.parent, source.resolve().parent
+    targets = {name: (home / name).resolve() for name in {entry.value for entry in locations}}
+    if not all(target.is_relative_to(blobs) for target in targets.values()):
+        return home
+    for entry in locations:
+        entry.value = targets[entry.value].relative_to(blobs).as_posix()
+    return blobs
+
+
 def _path_problem(subject: str, model: Path | bytes, home: Path, location: str) -> ModelError | None:
     again = "Save the model again with its data beside it."
     if not location or "\0" in location:

@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import onnx
-from google.protobuf.message import DecodeError
-
-from tensorbind.serving.scheduling.row_proof import names, row_obstacle
+from tensorbind.graph.reading import read_model
+from tensorbind.graph.walking import names
+from tensorbind.serving.scheduling.row_proof import row_obstacle
 
 _SIZED_BY_VALUES = names(
     "AffineGrid BlackmanWindow CenterCropPad Col2Im ConstantOfShape DFT Expand HammingWindow HannWindow If "
@@ -27,13 +26,10 @@ class GraphFacts:
 
 def examine(source: Path | bytes) -> GraphFacts:
     """Read the graph, without its external weights."""
-    try:
-        model = onnx.load_model_from_string(source if isinstance(source, bytes) else source.read_bytes())
-    except DecodeError:
-        model = onnx.ModelProto()
-    nodes = model.graph.node
-    if not model.graph.output:
+    model = read_model(source)
+    if model is None:
         return GraphFacts("the file is not in the ONNX format")
+    nodes = model.graph.node
     return GraphFacts(
         row_obstacle(model),
         all(node.domain in ("", "ai.onnx.ml") and node.op_type not in _SIZED_BY_VALUES for node in nodes),

@@ -11,12 +11,8 @@ from typing import Any
 
 import onnx
 
-from tensorbind.serving.scheduling.graph_shapes import GraphShapes, Mark, attributes_of
-
-
-def names(listed: str) -> frozenset[str]:
-    return frozenset(listed.split())
-
+from tensorbind.graph.shapes import GraphShapes, Mark, attributes_of
+from tensorbind.graph.walking import names
 
 _BROADCASTING = names(
     "Abs Acos Acosh Add And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast "

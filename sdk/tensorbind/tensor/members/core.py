@@ -18,8 +18,7 @@ import numpy as np
 
 from tensorbind.dtypes import Array, DataType
 from tensorbind.errors import ArgumentError, NotReadyError, OutOfMemoryError, ShapeError, SharingError
-from tensorbind.memory.cuda import cuda
-from tensorbind.memory.stream import Stream
+from tensorbind.memory.cuda.stream import Stream, utility_stream
 from tensorbind.place import CPU, Place
 from tensorbind.tensor import borrowing
 from tensorbind.tensor.convert import to_array
@@ -114,7 +113,7 @@ class Core:
         """The stream that this tensor's work is queued on. A host tensor has one only if it was given one."""
         place, own = self.place(), self._stream
         if place.is_cuda and (own is None or own.device != place.device_id):
-            return cuda().utility_stream(place.device_id)
+            return utility_stream(place.device_id)
         return own
 
     def shape(self) -> list[int]:

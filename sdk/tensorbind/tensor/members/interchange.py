@@ -8,11 +8,9 @@ import numpy as np
 
 from tensorbind.dtypes import Array
 from tensorbind.errors import ArgumentError, SharingError
-from tensorbind.memory.cuda import cuda
-from tensorbind.memory.driver import LEGACY_STREAM
-from tensorbind.memory.loan import Loan
+from tensorbind.memory.cuda.stream import LEGACY_STREAM, Stream
+from tensorbind.memory.external_use import ExternalUse
 from tensorbind.memory.storage import Storage
-from tensorbind.memory.stream import Stream
 from tensorbind.tensor import cuda_interface, dlpack
 from tensorbind.tensor.copying import read_array
 from tensorbind.tensor.exported import CudaTensorData, HostTensorData, TensorData
@@ -22,7 +20,7 @@ _Data = TypeVar("_Data", bound=TensorData)
 
 
 class Interchange(Core):
-    _loans: dict[Storage, Loan] | None = None
+    _external_uses: dict[Storage, ExternalUse] | None = None
 
     @overload
     def export_data(self) -> TensorData: ...
@@ -99,10 +97,10 @@ class Interchange(Core):
         interface = cuda_interface.describe(region, self._stream)
         # The consumer holds only this Tensor, so the Tensor holds all memory that it has ever described.
         # The consumer names no stream either, so assume that it uses the default one.
-        self._loans = self._loans or {}
-        if region.storage not in self._loans:
-            default = Stream.wrap(cuda(), region.place.device_id, LEGACY_STREAM)
-            self._loans[region.storage] = Loan(region.storage, default)
+        self._external_uses = self._external_uses or {}
+        if region.storage not in self._external_uses:
+            default = Stream.wrap(region.place.device_id, LEGACY_STREAM)
+            self._external_uses[region.storage] = ExternalUse(region.storage, default)
         return interface
 
     def _has_interface(self, *, on_cuda: bool) -> bool:

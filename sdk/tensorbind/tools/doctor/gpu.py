@@ -6,9 +6,9 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tensorbind.memory.cuda import cuda
+from tensorbind.memory.cuda.context import driver as cuda_driver
 from tensorbind.place import Place
-from tensorbind.runtime import environment
+from tensorbind.runtime import engine, environment
 from tensorbind.runtime.engine import CUDA_PROVIDER, preload_cuda_libraries
 from tensorbind.tools.doctor import packages
 from tensorbind.tools.doctor.finding import Finding, Status
@@ -40,13 +40,13 @@ def findings(place: Place, providers: Sequence[str]) -> list[Finding]:
     elif providers:
         found.append(Finding("CUDA provider", "fault", "This onnxruntime has none.", packages.reinstall()))
 
-    problem = environment.cuda_problem(place.device_id) if providers else "onnxruntime is broken."
+    problem = engine.cuda_problem(place.device_id) if providers else "onnxruntime is broken."
     if problem is None:
-        devices = [place.device_id] if place.is_cuda else range(cuda().driver.device_count())
+        devices = [place.device_id] if place.is_cuda else range(cuda_driver().device_count())
         for device in devices:
             run = packages.trial_run(f"cuda:{device}")
             cure = run.cure and next((finding.cure for finding in found if finding.cure), _INSTALL_EXTRA)
-            found.append(replace(run, detail=f"{cuda().driver.device_name(device)}: {run.detail}", cure=cure))
+            found.append(replace(run, detail=f"{cuda_driver().device_name(device)}: {run.detail}", cure=cure))
     elif all(finding.status == "ok" for finding in found) and providers:
         found.append(Finding("GPU", "fault", problem, "Choose a device that nvidia-smi lists."))
 

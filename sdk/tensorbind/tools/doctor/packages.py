@@ -78,7 +78,11 @@ def trial_run(device: str) -> Finding:
 def reinstall() -> str:
     """Removing one build deletes files of the others, so all must go first."""
     present = " ".join(dict.fromkeys([*_BUILDS[:2], *_builds()]))
-    has_gpu_wheels = (sys.platform, platform.machine()) in (("linux", "x86_64"), ("win32", "AMD64"))
+    has_gpu_wheels = f"{sys.platform} {platform.machine()}" in (
+        "linux x86_64",
+        "linux aarch64",
+        "win32 AMD64",
+    )
     return f"pip uninstall -y {present} && pip install onnxruntime{'-gpu' * has_gpu_wheels}"
 
 

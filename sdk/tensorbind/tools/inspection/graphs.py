@@ -2,41 +2,23 @@
 
 import math
 import re
-from collections.abc import Iterator
 
 import onnx
 
 from tensorbind.dtypes import DataType
+from tensorbind.graph.walking import all_graphs, all_nodes
 from tensorbind.runtime.specs import Dim, Kind, TensorSpec
 
 _KINDS: dict[str, Kind] = {"sequence_type": "sequence", "map_type": "map", "sparse_tensor_type": "sparse"}
 _DTYPES = {dtype.value: dtype for dtype in DataType}
 
 
-def all_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    """`graph` and the branches and loop bodies inside it."""
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-                yield from all_graphs(inner)
-
-
-def all_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
-    in_functions = [node for function in model.functions for node in function.node]
-    return [node for graph in all_graphs(model.graph) for node in graph.node] + in_functions
-
-
 def count_parameters(model: onnx.ModelProto) -> int:
     """The elements of all initializers and Constant nodes, since exporters keep weights in either."""
-    tensors = [tensor for graph in all_graphs(model.graph) for tensor in graph.initializer]
+    tensors = [tensor for graph in all_graphs(model) for tensor in graph.initializer]
     constants = [node for node in all_nodes(model) if node.op_type == "Constant"]
     tensors += [attribute.t for node in constants for attribute in node.attribute if attribute.HasField("t")]
     return sum(math.prod(tensor.dims) for tensor in tensors)
-
-
-def operator_name(node: onnx.NodeProto) -> str:
-    return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
 
 
 def declared_spec(value: onnx.ValueInfoProto) -> TensorSpec:

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import onnx
-from google.protobuf.message import DecodeError
-
 from tensorbind.config import Config
 from tensorbind.errors import ModelError, TensorbindError
+from tensorbind.graph.reading import read_model
+from tensorbind.graph.walking import all_nodes, operator_name
 from tensorbind.predictor import create_predictor
 from tensorbind.runtime.diagnose import external_files
 from tensorbind.runtime.specs import TensorSpec
@@ -53,7 +52,7 @@ def inspect_model(source: Source) -> Inspection:
         create_predictor(config).close()
     except TensorbindError as error:
         failure = error
-    model = _parse(config)
+    model = read_model(config.model)
     if model is None:
         raise failure or ModelError(
             "The model is in onnxruntime's own format, which runs but cannot be inspected. "
@@ -64,7 +63,7 @@ def inspect_model(source: Source) -> Inspection:
     declared = [graphs.declared_spec(value) for value in model.graph.input]
     inputs = [spec for spec in declared if spec.name not in stored]
     outputs = [graphs.declared_spec(value) for value in model.graph.output]
-    nodes = graphs.all_nodes(model)
+    nodes = all_nodes(model)
     state = state_hint(inputs, outputs)
     suggested = {"state": state} if state else {"ragged": ragged} if (ragged := ragged_hint(inputs)) else {}
     path = config.model if isinstance(config.model, Path) else None
@@ -84,24 +83,11 @@ def inspect_model(source: Source) -> Inspection:
         external_files=weights,
         parameters=graphs.count_parameters(model),
         nodes=len(nodes),
-        operators=dict(Counter(map(graphs.operator_name, nodes)).most_common()),
-        cuda=cuda_outlook(config, model, inputs + outputs),
+        operators=dict(Counter(map(operator_name, nodes)).most_common()),
+        cuda=cuda_outlook(config, model),
         suggested=suggested,
         load_error=str(failure) if failure else None,
     )
-
-
-def _parse(config: Config) -> onnx.ModelProto | None:
-    try:
-        if isinstance(config.model, bytes):
-            model = onnx.load_model_from_string(config.model)
-        elif config.model.is_file() and config.model.stat().st_size < onnx.checker.MAXIMUM_PROTOBUF:
-            model = onnx.load(config.model, "protobuf", load_external_data=False)
-        else:
-            return None
-    except (DecodeError, OSError):
-        return None
-    return model if model.graph.output and model.opset_import else None
 
 
 def _weight_files(config: Config) -> list[Path]:

@@ -2,8 +2,7 @@
 
 import math
 import struct
-
-from tensorbind.memory.driver import Walk
+from typing import NamedTuple
 
 NAME = b"tensorbind_walk"
 THREADS_PER_BLOCK = 256
@@ -94,6 +93,15 @@ WORD_16:
     bra NEXT_WORD;
 }}
 """
+
+
+class Walk(NamedTuple):
+    """A strided copy: words of `word` bytes along axes of `sizes`, outermost first. Strides count bytes."""
+
+    word: int
+    sizes: tuple[int, ...]
+    target_strides: tuple[int, ...]
+    source_strides: tuple[int, ...]
 
 
 def argument(target: int, source: int | None, walk: Walk) -> bytes:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import onnx
 from onnx import defs, helper, shape_inference
 from onnx.checker import ValidationError
@@ -53,6 +54,14 @@ class GraphShapes:
         dims = kind.tensor_type.shape.dim
         return [dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else None for dim in dims]
 
+    def count(self, name: str) -> int | None:
+        """The number of elements, if it is fixed."""
+        dims = self.shape(name)
+        return None if dims is None or None in dims else math.prod(size or 0 for size in dims)
+
+    def element_type(self, name: str) -> int | None:
+        return self._types[name].tensor_type.elem_type if name in self._types else None
+
     def given(self, node: onnx.NodeProto, attribute: str, position: int) -> Any:
         """The known numbers of a setting that some opsets make an attribute and others an input."""
         found = attributes_of(node).get(attribute)
@@ -66,9 +75,13 @@ class GraphShapes:
     def visit(self, node: onnx.NodeProto, from_rows: bool) -> None:
         """Learn a node's outputs. Nodes come in the graph's order."""
         domain, output = _domain(node.domain), node.output[0]
-        if not domain and node.op_type == "Constant" and node.attribute[0].name == "value":
-            self._add_constant(output, node.attribute[0].t)
-            return
+        if not domain and node.op_type == "Constant":
+            kind, value = node.attribute[0].name, helper.get_attribute_value(node.attribute[0])
+            if kind in ("value_int", "value_ints"):
+                kind, value = "value", onnx.numpy_helper.from_array(np.array(value, np.int64))
+            if kind == "value":
+                self._add_constant(output, value)
+                return
         self._infer(node, domain)
         if domain:
             return

@@ -8,20 +8,22 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
-from tensorbind.memory.cuda import cuda
-from tensorbind.memory.stream import Fence, Stream
+from tensorbind.errors import DeviceOutOfMemoryError
+from tensorbind.memory.cuda.stream import Fence, Stream
 from tensorbind.runtime.control import RunControl
-from tensorbind.runtime.environment import release
+from tensorbind.runtime.cuda.graphs import ASYNCHRONOUS, CudaGraph
 from tensorbind.runtime.forecast import Growing
-from tensorbind.runtime.graphs import ASYNCHRONOUS, Graph
 from tensorbind.runtime.options import run_options
 from tensorbind.runtime.runner import Regions, Runner, Values
 from tensorbind.runtime.session import Session
 from tensorbind.tensor.region import Region
+from tensorbind.tensor.shapes import Shape
 
 # The values of inputs that are read on the host join a graph's signature, up to this many bytes in all.
 MOST_HOST_BYTES = 1024
 RUNS_BETWEEN_BLOCKS = 256
+# Kernels move up to four doubles at a time, and one misaligned access ends the process's use of the GPU.
+KERNEL_ALIGNMENT = 32
 
 
 class CudaRunner(Runner):
@@ -29,7 +31,7 @@ class CudaRunner(Runner):
         super().__init__(session, growing)
         assert session.stream is not None
         self._kernels = session.stream
-        self._copies = self.stream = cuda().new_stream(session.place.device_id)
+        self._copies = self.stream = Stream.create(session.place.device_id)
         self._callers = callers_stream
         self._queueing_options = run_options(session.config, ASYNCHRONOUS)
         self.control = RunControl(self._options, self._queueing_options)
@@ -42,7 +44,7 @@ class CudaRunner(Runner):
             with self.session.launch_lock:
                 self._kernels.wait_for(queued_by_caller)
         self._finish = []
-        results = super().run(feeds, targets)
+        results = self._run_within_memory(feeds, targets)
         for name, result in results.items():
             if type(result) is Region:
                 if not result.place.is_cuda and name not in (targets or ()):
@@ -53,6 +55,14 @@ class CudaRunner(Runner):
                 self._callers.wait_for(fence)
         return results
 
+    def _run_within_memory(self, feeds: Values, targets: Regions | None) -> Values:
+        try:
+            return super().run(feeds, targets)
+        except DeviceOutOfMemoryError:
+            # The arena may hold enough, but in pieces that were cut for other shapes.
+            self.session.free_device_memory()
+        return super().run(feeds, targets)
+
     def wait(self) -> None:
         for fence in self._finish:
             fence.wait()
@@ -60,37 +70,54 @@ class CudaRunner(Runner):
     def _stage(self, feeds: Regions) -> Regions:
         return {name: self._staged(name, region) for name, region in feeds.items()}
 
+    def _staged(self, name: str, region: Region) -> Region:
+        staged = super()._staged(name, region)
+        return staged if _is_aligned(staged) else self._moved(name, staged, staged.place)
+
+    def _can_bind(self, name: str, target: Region, guess: Shape | None) -> bool:
+        return _is_aligned(target) and super()._can_bind(name, target, guess)
+
+    def _host_values(self, inputs: Regions) -> tuple[bytes, ...] | None:
+        """The values that kernels read on the host, or None if there are too many to join a signature."""
+        unread = self.session.unread_inputs
+        read = [region for name, region in inputs.items() if not region.place.is_cuda and name not in unread]
+        if sum(region.nbytes for region in read) > MOST_HOST_BYTES:
+            return None
+        return tuple(region.host().tobytes() for region in read)
+
     def _signature(self, inputs: Regions) -> Hashable:
-        on_host = [region for region in inputs.values() if not region.place.is_cuda]
-        values = tuple(region.host().tobytes() for region in on_host) if _fit_signature(inputs) else None
-        return super()._signature(inputs), values
+        return super()._signature(inputs), self._host_values(inputs)
 
     def _execute(self, signature: Hashable, inputs: Regions, outputs: Regions) -> Regions:
         graphs, stream = self.session.graphs, self._kernels
         storages = [
             region.storage for region in (*inputs.values(), *outputs.values()) if region.place.is_cuda
         ]
-        with self.session.launch_lock:
+        with self.session.launch_lock, self.session.on_device():
             graph = graphs.find(signature)
-            if graph is not None and not _same_shapes(graph, outputs):
-                graph = None
-            with self.session.on_device():
-                awaited = stream.claim(*storages)
-                try:
-                    if graph is not None:
-                        self._call(lambda: graph.replay(inputs, outputs, stream), inputs)
-                        graphs.replays += 1
-                        return outputs
-                    results = super()._execute(signature, inputs, outputs)
-                finally:
-                    self._finish.append(stream.mark(awaited, *storages))
-            if graphs.enabled and graphs.find(signature) is None:
+            awaited = stream.claim(*storages)
+            try:
+                if graph is not None and graph.verified and _same_shapes(graph, outputs):
+                    self.control.raise_if_stopped()
+                    graph.launch(inputs)
+                    graph.deliver(outputs)
+                    graphs.replays += 1
+                    return outputs
+                results = super()._execute(signature, inputs, outputs)
+                if graph is not None and not graph.verified:
+                    graph.launch(inputs)
+                    graphs.replays += 1
+            finally:
+                self._finish.append(stream.mark(awaited, *storages))
+            if graph is None and graphs.enabled:
                 self._consider_capture(signature, inputs, results)
+            elif graph is not None and not graph.verified:
+                graphs.verify(graph, results)
         return results
 
     def _may_copy_at_bind(self, inputs: Regions) -> bool:
         # Host inputs that are in the signature get a new binding whenever their values change.
-        return super()._may_copy_at_bind(inputs) or not _fit_signature(inputs)
+        return super()._may_copy_at_bind(inputs) or self._host_values(inputs) is None
 
     def _consider_capture(self, signature: Hashable, inputs: Regions, results: Regions) -> None:
         session, graphs = self.session, self.session.graphs
@@ -98,17 +125,15 @@ class CudaRunner(Runner):
             graphs.disable(f"Output {unknown[0]!r} is an input too, or has a shape that depends on the data.")
         elif not session.overridable.isdisjoint(inputs):
             graphs.decline("An initializer is overridden, and onnxruntime moves those when they are bound.")
-        elif not _fit_signature(inputs):
+        elif self._host_values(inputs) is None:
             graphs.decline(f"More than {MOST_HOST_BYTES} bytes of input are read on the host.")
         elif graphs.wants(signature):
-            graphs.capture(signature, session.model, self._kernels, inputs, results)
+            graphs.capture(signature, session.model, inputs, results)
 
     def _launcher(self, binding: Any) -> Callable[[], None]:
         # Kernels borrow pinned memory that onnxruntime takes back only at the end of a run that blocks.
-        # Before 1.32 it would also take back what a graph still reads.
         session = self.session
         blocks = next(session.launches) % RUNS_BETWEEN_BLOCKS == 0
-        blocks = blocks and (not session.graphs.pin_arena or release() >= (1, 32))
         return partial(session.model.run_bound, binding, self._options if blocks else self._queueing_options)
 
     def _run_plain(self, names: list[str], arrays: Values) -> list[Any]:
@@ -120,9 +145,9 @@ class CudaRunner(Runner):
         self._bindings = {}
 
 
-def _fit_signature(inputs: Regions) -> bool:
-    return sum(region.nbytes for region in inputs.values() if not region.place.is_cuda) <= MOST_HOST_BYTES
+def _is_aligned(region: Region) -> bool:
+    return not (region.place.is_cuda and region.address % KERNEL_ALIGNMENT)
 
 
-def _same_shapes(graph: Graph, outputs: Regions) -> bool:
+def _same_shapes(graph: CudaGraph, outputs: Regions) -> bool:
     return all(name in outputs and outputs[name].shape == own.shape for name, own in graph.outputs.items())

@@ -2,7 +2,7 @@
 
 Note [Ordering]. Each Storage lists the fences behind which work on it is still queued. Whoever queues work
 calls `claim` first, so that the stream waits for those fences, and `mark` afterwards, which replaces them
-with its own. Whoever touches the bytes from the host calls `Storage.wait`. Nothing waits for a whole device.
+with its own. Whoever touches the bytes from the host calls `Storage.wait`.
 
 Note [Cycles]. The garbage collector finalises everything in a dead cycle, in any order, and a finalised
 Fence gives its event away. So a set of fences that must outlast its Storage is also held from outside: by the
@@ -11,18 +11,32 @@ allocator, or by a `weakref.finalize`, whose callback runs before any `__del__` 
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable
+from typing import Any, Protocol
 
 from tensorbind.errors import ArgumentError, DeviceError
-from tensorbind.memory.driver import LEGACY_STREAM, PER_THREAD_STREAM
+from tensorbind.memory.cuda.context import driver
 
-if TYPE_CHECKING:
-    from tensorbind.memory.cuda import Cuda
-    from tensorbind.memory.storage import Storage
-
-
+LEGACY_STREAM = 1
+PER_THREAD_STREAM = 2
 # A handle is a pointer. A small number is somebody's stream index, and would crash the driver.
 _ADDRESSES = range(0x1000, 1 << 64)
+
+# Each of these three is by device.
+_spare_events: defaultdict[int, deque[int]] = defaultdict(deque)
+_spare_streams: defaultdict[int, deque[int]] = defaultdict(deque)
+_utility_streams: dict[int, Stream] = {}
+# By handle, the streams that cannot be destroyed while we hold them.
+_kept_alive: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()
+
+
+class Memory(Protocol):
+    """What a stream needs to know of a Storage."""
+
+    fences: set[Fence]
+    external_users: dict[int, Callable[[Stream], object]]
 
 
 class Fence:
@@ -32,7 +46,7 @@ class Fence:
 
     def __init__(self, stream: Stream) -> None:
         self._driver = stream.driver
-        self._spares = stream.cuda.spare_events[stream.device]
+        self._spares = _spare_events[stream.device]
         self.device = stream.device
         self.stream = stream.key
         self.passed = False
@@ -52,31 +66,67 @@ class Fence:
             self._driver.wait(self.device, self.event)
             self.passed = True
 
+    def hold_back(self, stream: Stream) -> None:
+        self._driver.enqueue_wait(stream.device, stream.handle, self.event)
+
     def __del__(self) -> None:
         # Waits that are already queued refer to the old recording, so the event is free for another.
         if hasattr(self, "event"):
             self._spares.append(self.event)
 
 
+class DeviceFence(Fence):
+    """The end of all work on a GPU, for a stream that we cannot name. Only the host can await it."""
+
+    __slots__ = ()
+
+    def __init__(self, device: int) -> None:
+        self.device = device
+        self.stream = None
+        self.passed = False
+
+    def is_done(self) -> bool:
+        return self.passed
+
+    def wait(self) -> None:
+        if not self.passed:
+            driver().synchronize(self.device)
+            self.passed = True
+
+    def hold_back(self, stream: Stream) -> None:
+        self.wait()
+
+
 class Stream:
     """A CUDA stream. Ours are never destroyed, only reused, so another library may keep the handle."""
 
-    def __init__(
-        self, cuda: Cuda, device: int, handle: int, *, pooled: bool = False, owner: object = None
-    ) -> None:
-        self.cuda = cuda
-        self.driver = cuda.driver
+    _spares: deque[int] | None = None
+
+    def __init__(self, device: int, handle: int, owner: object = None) -> None:
+        self.driver = driver()
         self.device = device
         self.handle = handle
         # The per-thread handle names another stream on each thread, so it never counts as the same one.
         self.key = None if handle == PER_THREAD_STREAM else (device, handle)
-        self._pooled = pooled
         self._owner = owner
 
     @classmethod
-    def wrap(cls, cuda: Cuda, device: int, stream: Any) -> Stream:
+    def create(cls, device: int) -> Stream:
+        """A stream of our own, which the default stream does not order."""
+        driver().check_device(device)
+        spares = _spare_streams[device]
+        try:
+            stream = cls(device, spares.pop())
+        except IndexError:
+            stream = cls(device, driver().create_stream(device))
+        stream._spares = spares
+        _kept_alive[stream.handle] = stream
+        return stream
+
+    @classmethod
+    def wrap(cls, device: int, stream: Any) -> Stream:
         """Borrow a PyTorch, CuPy or cuda.core stream, or a raw handle. 0 is the default stream."""
-        cuda.check_device(device)
+        driver().check_device(device)
         if isinstance(stream, Stream):
             handle, its_device = stream.handle, stream.device
         else:
@@ -94,35 +144,42 @@ class Stream:
                 f"The stream belongs to cuda:{its_device}, but the work is on cuda:{device}. "
                 f"Pass a stream of cuda:{device}."
             )
-        return cls(cuda, device, handle or LEGACY_STREAM, owner=stream)
+        wrapped = cls(device, handle or LEGACY_STREAM, stream)
+        if type(stream) is not int and handle in _ADDRESSES:
+            return _kept_alive.setdefault(handle, wrapped)
+        return wrapped
+
+    def lasting(self) -> Stream | None:
+        """This stream in a form that any thread may use later, or None if its owner may destroy it."""
+        return self if self.handle == LEGACY_STREAM else _kept_alive.get(self.handle)
 
     def wait_for(self, fence: Fence) -> None:
-        """Make later work wait for `fence`. Does not block."""
+        """Make later work wait for `fence`. It blocks only for a DeviceFence."""
         if not fence.passed and (self.key is None or fence.stream != self.key):
-            self.driver.enqueue_wait(self.device, self.handle, fence.event)
+            fence.hold_back(self)
 
     def follow(self, other: Stream) -> None:
         """Make later work wait for all that `other` has queued so far. Does not block."""
         self.wait_for(Fence(other))
 
-    def claim(self, *storages: Storage) -> list[Fence]:
+    def claim(self, *storages: Memory) -> list[Fence]:
         """Order later work after all use of `storages`. Pass the result to `mark`. See Note [Ordering]."""
-        awaited: list[Fence] = []
+        awaited: dict[Fence, None] = {}
         for storage in storages:
-            for order_after_peer in list(storage.peers.values()):
-                order_after_peer(self)
+            for order_after_user in list(storage.external_users.values()):
+                order_after_user(self)
             for fence in list(storage.fences):
                 if fence not in awaited:
                     self.wait_for(fence)
-                    awaited.append(fence)
-        return awaited
+                    awaited[fence] = None
+        return list(awaited)
 
-    def mark(self, awaited: list[Fence], *storages: Storage) -> Fence:
+    def mark(self, awaited: list[Fence], *storages: Memory) -> Fence:
         """Note that the work queued since `claim` uses `storages`."""
-        fence = Fence(self)
+        fence, replaced = Fence(self), set(awaited)
         for storage in storages:
             storage.fences.add(fence)
-            storage.fences.difference_update(awaited)
+            storage.fences.difference_update(storage.fences & replaced)
         return fence
 
     def synchronize(self) -> None:
@@ -136,8 +193,16 @@ class Stream:
         return f"Stream(cuda:{self.device}, {self.handle:#x})"
 
     def __del__(self) -> None:
-        if self._pooled:
-            self.cuda.spare_streams[self.device].append(self.handle)
+        if self._spares is not None:
+            self._spares.append(self.handle)
+
+
+def utility_stream(device: int) -> Stream:
+    """The stream for work on tensors that were given none."""
+    driver()  # It refuses a forked child.
+    if device not in _utility_streams:
+        _utility_streams.setdefault(device, Stream.create(device))
+    return _utility_streams[device]
 
 
 def wait_for_all(fences: set[Fence]) -> None:

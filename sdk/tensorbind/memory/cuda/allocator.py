@@ -3,10 +3,9 @@
 import threading
 from collections import defaultdict, deque
 
-from tensorbind.errors import OutOfMemoryError
-from tensorbind.memory.capture_lock import outside_capture
-from tensorbind.memory.driver import Driver
-from tensorbind.memory.stream import Fence, wait_for_all
+from tensorbind.errors import DeviceOutOfMemoryError
+from tensorbind.memory.cuda.context import driver
+from tensorbind.memory.cuda.stream import Fence, wait_for_all
 from tensorbind.place import Place
 
 _SMALLEST_BLOCK = 512
@@ -38,20 +37,19 @@ _FreeList = deque[tuple[int, set[Fence]]]
 
 
 class CachingAllocator:
-    def __init__(self, driver: Driver, place: Place) -> None:
+    def __init__(self, place: Place) -> None:
         self.reserved = 0
-        self._driver = driver
+        self._driver = driver()
         self._place = place
         self._free: defaultdict[int, _FreeList] = defaultdict(deque)
         # Every block's fences, whoever has the block. See Note [Cycles].
         self._fences: dict[int, set[Fence]] = {}
-        # Taken inside `outside_capture`, so that a thread which a capture keeps out never holds it.
         self._lock = threading.RLock()
 
     def allocate(self, nbytes: int) -> Block:
         """An uninitialised block. Work by its last holder may still be queued; its fences say so."""
         size = _size_class(nbytes)
-        with outside_capture(), self._lock:
+        with self._lock:
             free = self._free[size]
             address, fences = free.popleft() if self._worth_reusing(free) else (self._reserve(size), set())
             self._fences[address] = fences
@@ -59,7 +57,7 @@ class CachingAllocator:
 
     def trim(self) -> int:
         """Give every cached block back to the driver, and count the bytes. Blocks until they are idle."""
-        with outside_capture(), self._lock:
+        with self._lock:
             before = self.reserved
             for size, free in list(self._free.items()):
                 while free:
@@ -79,15 +77,30 @@ class CachingAllocator:
     def _reserve(self, size: int) -> int:
         try:
             address = self._driver.allocate(self._place, size)
-        except OutOfMemoryError:
+        except DeviceOutOfMemoryError:
             self.trim()
             try:
                 address = self._driver.allocate(self._place, size)
-            except OutOfMemoryError:
-                raise OutOfMemoryError(
+            except DeviceOutOfMemoryError:
+                raise DeviceOutOfMemoryError(
                     f"Out of {self._place} memory: {size:,} bytes were asked for, and tensors already hold "
                     f"{self.reserved:,}. Use a smaller batch, drop results that you no longer need, or call "
                     "try_shrink_memory()."
                 ) from None
         self.reserved += size
         return address
+
+
+_allocators: dict[Place, CachingAllocator] = {}
+
+
+def allocator_for(place: Place) -> CachingAllocator:
+    driver().check_device(place.device_id)
+    if place not in _allocators:
+        _allocators.setdefault(place, CachingAllocator(place))
+    return _allocators[place]
+
+
+def trim_caches() -> int:
+    """Give cached pinned and device memory back to the driver, and count the bytes. Blocks."""
+    return sum(allocator.trim() for allocator in list(_allocators.values()))

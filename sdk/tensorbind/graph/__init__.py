@@ -1,0 +1,1 @@
+"""Everything that reads or rewrites ONNX. It never runs a model itself."""

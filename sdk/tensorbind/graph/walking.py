@@ -1,0 +1,51 @@
+"""The one walk over a model's subgraphs and functions, and the names that it finds there."""
+
+import graphlib
+from collections.abc import Iterable, Iterator
+
+import onnx
+
+
+def subgraphs(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.GraphProto]:
+    """The branches and loop bodies of `nodes`, at any depth."""
+    for node in nodes:
+        for attribute in node.attribute:
+            for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+                yield inner
+                yield from subgraphs(inner.node)
+
+
+def all_graphs(model: onnx.ModelProto) -> list[onnx.GraphProto]:
+    """The main graph and every subgraph, those in functions too."""
+    owners = model.graph.node, *(function.node for function in model.functions)
+    return [model.graph, *(graph for nodes in owners for graph in subgraphs(nodes))]
+
+
+def all_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+    in_functions = [node for function in model.functions for node in function.node]
+    return [node for graph in all_graphs(model) for node in graph.node] + in_functions
+
+
+def in_order(graph: onnx.GraphProto) -> None:
+    """Sort the nodes of a graph without subgraphs so that each follows its inputs. Not every tool does."""
+    makers = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
+    needs = {i: {makers[name] for name in node.input if name in makers} for i, node in enumerate(graph.node)}
+    if any(earlier >= index for index, wanted in needs.items() for earlier in wanted):
+        ordered = [graph.node[index] for index in graphlib.TopologicalSorter(needs).static_order()]
+        del graph.node[:]
+        graph.node.extend(ordered)
+
+
+def operator_name(node: onnx.NodeProto) -> str:
+    """The operator's type, after its domain unless that is ONNX's own."""
+    return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
+
+
+def opset_of(model: onnx.ModelProto) -> int:
+    """The version of ONNX's own operators."""
+    return max((one.version for one in model.opset_import if one.domain in ("", "ai.onnx")), default=0)
+
+
+def names(listed: str, domain: str = "") -> frozenset[str]:
+    """A set of operators as `operator_name` spells them, from a list with spaces."""
+    return frozenset(f"{domain}.{name}" if domain else name for name in listed.split())

@@ -1,0 +1,1 @@
+"""CUDA itself: the driver, streams and allocators. The only importer of `cuda.bindings`."""
