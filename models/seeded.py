@@ -14,10 +14,11 @@ ENCODER_VOCABULARY = 30522
 ENCODER_HEADS = 12
 
 
-def resnet50(float16: bool = False) -> bytes:
+def resnet50(float16: bool = False, *, side: int = 224, depths: tuple[int, ...] = (3, 4, 6, 3)) -> bytes:
     """ResNet-50 v1.5 with batch normalisation folded in: `x` [batch, 3, 224, 224] to `logits` [batch, 1000].
 
     With `float16` the input and output are float16 too. Both variants have exactly the same weights.
+    A smaller `side`, or fewer and smaller `depths`, give a small model of the same kind.
     """
     dtype = np.float16 if float16 else np.float32
     random = np.random.default_rng(50)
@@ -35,10 +36,10 @@ def resnet50(float16: bool = False) -> bytes:
         window = {"kernel_shape": [size] * 2, "strides": [stride] * 2, "pads": [size // 2] * 4}
         return graph.node("Conv", x, *parameters((filters, channels, size, size), gain), **window)
 
-    x = graph.node("Relu", conv(graph.input("x", dtype, ["batch", 3, 224, 224]), 3, 64, 7, 2))
+    x = graph.node("Relu", conv(graph.input("x", dtype, ["batch", 3, side, side]), 3, 64, 7, 2))
     x = graph.node("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
     channels = 64
-    for width, blocks in [(64, 3), (128, 4), (256, 6), (512, 3)]:
+    for width, blocks in zip((64, 128, 256, 512), depths, strict=False):
         for block in range(blocks):
             stride = 2 if block == 0 and width > 64 else 1
             branch = graph.node("Relu", conv(x, channels, width, 1))

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from scripts.benchmarks import publish, results, suites, worker
+from scripts.benchmarks.measure import REHEARSAL
 
 
 def main() -> int:
@@ -29,19 +30,24 @@ def main() -> int:
         return 0
 
     chosen = arguments.suites or [name for name in known if results.needs_gpu(name) == arguments.gpu]
-    finished: dict[str, results.SuiteResult] = {}
+    if REHEARSAL and (arguments.publish or not all(map(results.needs_gpu, chosen))):
+        parser.error("on the mock CUDA libraries, only the GPU suites run, and they give no figures")
+    if not REHEARSAL:
+        results.save({}, arguments.output)
+    failed = []
     for name in chosen:
         print(f"== {name}", flush=True)
-        if result := worker.run_apart(name):
-            finished[name] = result
-        results.save(finished, arguments.output)
-    if arguments.publish:
-        publish.publish(finished)
+        if not worker.run_apart(name, arguments.output):
+            failed.append(name)
 
-    targets = [figure for result in finished.values() for figure in result.figures if figure.target]
-    print(f"{sum(figure.met for figure in targets)} of {len(targets)} targets met. See {arguments.output}.")
-    if failed := [name for name in chosen if name not in finished]:
-        print(f"These suites failed, and gave no figures: {', '.join(failed)}", file=sys.stderr)
+    if not REHEARSAL:
+        measured = results.load(arguments.output)
+        if arguments.publish:
+            publish.publish({name: measured[name] for name in measured if name not in failed})
+        targets = [figure for result in measured.values() for figure in result.figures if figure.target]
+        print(f"{sum(one.met for one in targets)} of {len(targets)} targets met. See {arguments.output}.")
+    if failed:
+        print(f"These suites failed before their end: {', '.join(failed)}", file=sys.stderr)
     return 1 if failed else 0
 
 

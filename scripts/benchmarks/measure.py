@@ -8,6 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tests import mock_cuda
+
+# On the mock CUDA libraries the GPU suites are only rehearsed, since a time from there means nothing.
+REHEARSAL = mock_cuda.ACTIVE
 # One second, in each unit of time.
 SECOND = {"s": 1.0, "ms": 1e3, "µs": 1e6, "ns": 1e9}
 
@@ -21,6 +25,7 @@ def in_turns(
     speed falls on all alike. `pause` lets one contender's spinning threads go idle before the next starts.
     """
     names = list(contenders)
+    rounds, calls = (1, 1) if REHEARSAL else (rounds, calls)
     samples: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(rounds + 1):
         first = turn % len(names)
@@ -100,6 +105,7 @@ class Figure:
 @dataclass
 class Report:
     figures: list[Figure] = field(default_factory=list)
+    on_add: Callable[[], object] = lambda: None
 
     def add(
         self,
@@ -115,6 +121,10 @@ class Report:
         """Record `value`. `measure` says what it is, and `readings` are the raw figures, in `unit`."""
         figure = Figure(work, measure, value, at_most, at_least, unit, dict(readings or {}))
         self.figures.append(figure)
+        if REHEARSAL:
+            print(f"{work}: {measure}: rehearsed", flush=True)
+            return
+        self.on_add()
         verdict = f" [{figure.target}: {'met' if figure.met else 'MISSED'}]" if figure.target else ""
         print(f"{work}: {measure} = {rounded(value)}{verdict}  {figure.details}", flush=True)
 

@@ -5,35 +5,31 @@ import importlib
 import inspect
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 from scripts.benchmarks import machine, results
-from scripts.benchmarks.measure import Report
+from scripts.benchmarks.measure import REHEARSAL, Report
 
 
-def run_apart(name: str) -> results.SuiteResult | None:
-    """The suite's result, or None if it failed, in which case it has printed why."""
-    with tempfile.TemporaryDirectory() as folder:
-        output = Path(folder) / "result.json"
-        done = subprocess.run([sys.executable, "-m", __name__, name, output])
-        return results.load(output)[name] if done.returncode == 0 else None
+def run_apart(name: str, output: Path) -> bool:
+    """Whether the suite ran to its end. Each figure is added to `output` as it comes."""
+    return subprocess.run([sys.executable, "-m", __name__, name, output]).returncode == 0
 
 
-def _run_here(name: str) -> results.SuiteResult:
+def _run_here(name: str, output: Path) -> None:
     suite = importlib.import_module(f"scripts.benchmarks.suites.{name}")
-    report = Report()
+    hardware = {} if REHEARSAL else machine.hardware(with_gpu=results.needs_gpu(name))
+
+    def save() -> None:
+        method, today = inspect.getdoc(suite) or "", datetime.date.today().isoformat()
+        result = results.SuiteResult(method, today, hardware, machine.versions(), report.figures)
+        results.save(results.load(output) | {name: result}, output)
+
+    report = Report(on_add=save)
     suite.run(report)
     if not report.figures:
         sys.exit(f"The suite {name} reported nothing.")
-    return results.SuiteResult(
-        method=inspect.getdoc(suite) or "",
-        date=datetime.date.today().isoformat(),
-        machine=machine.hardware(with_gpu=results.needs_gpu(name)),
-        versions=machine.versions(),
-        figures=report.figures,
-    )
 
 
 if __name__ == "__main__":
-    results.save({sys.argv[1]: _run_here(sys.argv[1])}, Path(sys.argv[2]))
+    _run_here(sys.argv[1], Path(sys.argv[2]))

@@ -6,19 +6,23 @@ provider options. tensorbind has `cuda_graphs="auto"` and uses `copy_from_cpu`, 
 batch 32 three clones take turns through `run_async`. Every side's result is checked against the CPU's.
 """
 
+import traceback
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch  # Before onnxruntime's CUDA provider starts, so that both use one cuDNN.
+from cuda.bindings import runtime
 
 import tensorbind as tb
 from models import public, seeded, seeded_torch
-from scripts.benchmarks.measure import Report, in_turns, scaled
-from tensorbind.memory.cuda import cuda
+from scripts.benchmarks.measure import REHEARSAL, Report, in_turns, scaled
+from tensorbind.memory.cuda.allocator import allocator_for
+from tensorbind.memory.cuda.context import driver
 from tensorbind.place import PINNED
 from tensorbind.runtime import options
 from tensorbind.runtime.environment import ort
@@ -27,6 +31,9 @@ from tests.support import graphs
 
 Feed = dict[str, np.ndarray]
 DEVICE = "cuda:0"
+# PyTorch has no CUDA build that runs on the mock.
+TORCH_DEVICE = "cpu" if REHEARSAL else DEVICE
+BATCH = 2 if REHEARSAL else 32
 rng = np.random.default_rng(0)
 
 
@@ -45,57 +52,66 @@ class Work:
 
 
 def run(report: Report) -> None:
-    resnet, detector = seeded.resnet50(float16=True), public.ppocr_detector()
+    side, page = (16, 32) if REHEARSAL else (224, 640)
+    resnet = seeded.resnet50(float16=True, side=side, **({"depths": (1, 1)} if REHEARSAL else {}))
+    detector = public.ppocr_detector()
+    eager = partial(seeded_torch.eager, device=TORCH_DEVICE)
     works = [
-        Work(
-            "ResNet-50", resnet, lambda n: _pictures(n, 224, np.float16), seeded_torch.eager(resnet, DEVICE)
-        ),
-        Work("Encoder", seeded.encoder(), _sentences, seeded_torch.encoder(DEVICE)),
-        Work(
-            "PP-OCR", detector, lambda n: _pictures(n, 640, np.float32), seeded_torch.eager(detector, DEVICE)
-        ),
+        Work("ResNet-50", resnet, lambda n: _pictures(n, side), eager(resnet)),
+        Work("Encoder", seeded.encoder(), _sentences, seeded_torch.encoder(TORCH_DEVICE)),
+        Work("PP-OCR", detector, lambda n: _pages(n, page), eager(detector)),
     ]
-    for work in works:
-        _latency(report, work)
-        _throughput(report, work)
-    _transfers(report)
-    _torch_to_torch(report, works[0])
-    _flat_memory(report, works[1])
+    parts = [partial(part, work=work) for part in (_latency, _throughput) for work in works]
+    parts += [_transfers, partial(_torch_to_torch, work=works[0]), partial(_flat_memory, work=works[1])]
+    failures = 0
+    for part in parts:  # Time on a card is short, so one failure does not cost the other figures.
+        try:
+            part(report)
+        except Exception:
+            traceback.print_exc()
+            failures += 1
+    if failures:
+        raise SystemExit(f"{failures} of {len(parts)} parts failed.")
 
 
-def _pictures(batch: int, side: int, dtype: type) -> Feed:
-    return {"x": rng.random((batch, 3, side, side), np.float32).astype(dtype)}
+def _pictures(batch: int, side: int) -> Feed:
+    return {"x": rng.random((batch, 3, side, side), np.float32).astype(np.float16)}
 
 
-def _sentences(batch: int, length: int = 128) -> Feed:
+def _pages(batch: int, side: int) -> Feed:
+    """Lines of specks, which the detector takes for text. On plain noise it gives only zeros."""
+    specks = np.kron(rng.random((batch, 1, side // 2, side // 2)) < 0.4, np.ones((2, 2)))
+    lines = np.isin(np.arange(side) % 32, range(8, 20))[:, None]
+    return {"x": np.repeat(1 - 2 * specks * lines, 3, axis=1).astype(np.float32)}
+
+
+def _sentences(batch: int, length: int = 8 if REHEARSAL else 128) -> Feed:
     ids = rng.integers(0, seeded.ENCODER_VOCABULARY, (batch, length))
     return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
 
 
 class ByHand:
-    """IOBinding bound once to PyTorch's device memory, with or without a graph."""
+    """IOBinding bound once to device memory, with or without onnxruntime's own graph."""
 
     def __init__(self, work: Work, feed: Feed, expected: np.ndarray, *, graph: bool) -> None:
         providers = options.providers(work.config(), tb.Place(DEVICE), None, graphs=graph)
         self._session = ort().InferenceSession(work.model, providers=providers, enable_fallback=0)
-        self._binding = self._session.io_binding()
-        self.inputs = {name: torch.from_numpy(data).to(DEVICE) for name, data in feed.items()}
-        self.output = torch.from_numpy(np.zeros_like(expected)).to(DEVICE)
-        for name, tensor in self.inputs.items():
-            self._binding.bind_input(name, "cuda", 0, feed[name].dtype, feed[name].shape, tensor.data_ptr())
-        name = self._session.get_outputs()[0].name
-        self._binding.bind_output(name, "cuda", 0, expected.dtype, expected.shape, self.output.data_ptr())
-        torch.cuda.synchronize()
+        self.binding = self._session.io_binding()
+        on_device = partial(ort().OrtValue.ortvalue_from_numpy, device_type="cuda", device_id=0)
+        self._inputs = {name: on_device(data) for name, data in feed.items()}
+        self._output = on_device(np.zeros_like(expected))
+        for name, value in self._inputs.items():
+            self.binding.bind_ortvalue_input(name, value)
+        self.binding.bind_ortvalue_output(self._session.get_outputs()[0].name, self._output)
 
-    def resident(self) -> torch.Tensor:
-        self._session.run_with_iobinding(self._binding)
-        return self.output
+    def resident(self) -> Any:
+        self._session.run_with_iobinding(self.binding)
+        return self._output
 
-    def from_host(self, feed: Feed) -> torch.Tensor:
+    def from_host(self, feed: Feed) -> np.ndarray:
         for name, data in feed.items():
-            self.inputs[name].copy_(torch.from_numpy(data))
-        torch.cuda.current_stream().synchronize()
-        return self.resident().cpu()
+            self._inputs[name].update_inplace(data)
+        return self.resident().numpy()
 
 
 def _peers(work: Work, feed: Feed, expected: np.ndarray) -> dict[str, Callable[[], Any]]:
@@ -103,7 +119,7 @@ def _peers(work: Work, feed: Feed, expected: np.ndarray) -> dict[str, Callable[[
 
     @torch.inference_mode()
     def eager() -> torch.Tensor:
-        return work.eager(*(torch.from_numpy(data).to(DEVICE) for data in feed.values())).cpu()
+        return work.eager(**{name: torch.from_numpy(x).to(TORCH_DEVICE) for name, x in feed.items()}).cpu()
 
     return {
         "session.run": lambda: session.run(None, feed)[0],
@@ -114,12 +130,15 @@ def _peers(work: Work, feed: Feed, expected: np.ndarray) -> dict[str, Callable[[
 
 
 def _check(contenders: dict[str, Callable[[], Any]], expected: np.ndarray) -> None:
-    """Float16 and TF32 round differently from the CPU, so allow 3% of the largest value."""
+    """Float16 and TF32 round differently from the CPU, so allow an error of 5% of the result's norm."""
     for name, contender in contenders.items():
         for _ in range(4):  # Far enough to replay a graph.
             result = contender()
-        values = result.cpu().numpy() if isinstance(result, torch.Tensor) else result
-        np.testing.assert_allclose(values, expected, atol=0.03 * max(1, abs(expected).max()), err_msg=name)
+        values = result.cpu() if isinstance(result, torch.Tensor) else result
+        values = values.numpy() if hasattr(values, "numpy") else np.asarray(values)
+        wanted = expected.astype(np.float64)
+        if not (error := np.linalg.norm(values - wanted) / np.linalg.norm(wanted)) <= 0.05:
+            raise AssertionError(f"{name} differs from the CPU by {error:.3g} of the result's norm.")
 
 
 def _latency(report: Report, work: Work) -> None:
@@ -151,7 +170,7 @@ def _latency(report: Report, work: Work) -> None:
 
 
 def _throughput(report: Report, work: Work) -> None:
-    feed, batches = work.feed(32), 12
+    feed, batches = work.feed(BATCH), 4 if REHEARSAL else 12
     expected = work.expected(feed)
     first = tb.create_predictor(work.config())
     lanes = [first, first.clone(), first.clone()]
@@ -170,7 +189,7 @@ def _throughput(report: Report, work: Work) -> None:
     peers = _peers(work, feed, expected)
     _check({"tensorbind": overlapped} | peers, expected)
     seconds = in_turns({"tensorbind": overlapped} | {n: repeated(c) for n, c in peers.items()}, rounds=3)
-    name, ours = f"{work.name}, batch 32", seconds["tensorbind"]
+    name, ours = f"{work.name}, batch {BATCH}", seconds["tensorbind"]
     readings = scaled({side: total / batches for side, total in seconds.items()}, "ms")
     report.add(
         name,
@@ -184,9 +203,20 @@ def _throughput(report: Report, work: Work) -> None:
 
 
 def _transfers(report: Report) -> None:
-    data = rng.random((4096, 4096), np.float32)
-    pageable, on_device = torch.from_numpy(data), torch.empty(data.shape, device=DEVICE)
-    pinned = pageable.pin_memory()
+    data = rng.random((4096, 256 if REHEARSAL else 4096), np.float32)
+    pinned, on_device = tb.Tensor(place="pinned"), tb.Tensor(data.shape, "float32", DEVICE)
+    pinned.copy_from_cpu(data)
+    target = on_device.data_ptr()
+
+    def upload(source: int) -> None:
+        direction = runtime.cudaMemcpyKind.cudaMemcpyHostToDevice
+        statuses = (
+            *runtime.cudaMemcpy(target, source, data.nbytes, direction),
+            *runtime.cudaStreamSynchronize(0),
+        )
+        if any(statuses):
+            raise RuntimeError(f"The peer's copy failed: {statuses}")
+
     # The model reads one element, so a run is all transfer.
     text = "(float[n, m] x) => (float[1, 1] y) { y = Slice(x, zero, one) }"
     source = graphs.model(text, zero=np.zeros(2, np.int64), one=np.ones(2, np.int64))
@@ -196,8 +226,8 @@ def _transfers(report: Report) -> None:
     contenders = {
         "tensorbind mutable_data": viewed.run,
         "tensorbind copy_from_cpu": lambda: copied.get_input_handle("x").copy_from_cpu(data) or copied.run(),
-        "pinned copy": lambda: (on_device.copy_(pinned), torch.cuda.synchronize()),
-        "pageable copy": lambda: (on_device.copy_(pageable), torch.cuda.synchronize()),
+        "pinned copy": partial(upload, pinned.data_ptr()),
+        "pageable copy": partial(upload, data.ctypes.data),
     }
     seconds = in_turns(contenders, calls=5)
     for predictor in viewed, copied:
@@ -212,16 +242,23 @@ def _transfers(report: Report) -> None:
 def _torch_to_torch(report: Report, work: Work) -> None:
     feed = work.feed(1)
     expected = work.expected(feed)
+    if REHEARSAL:
+        source, from_dlpack, await_producer = tb.Tensor(place=DEVICE), tb.from_dlpack, lambda: None
+        source.copy_from_cpu(feed["x"])
+    else:
+        source, from_dlpack = torch.from_numpy(feed["x"]).to(DEVICE), torch.from_dlpack
+        await_producer = torch.cuda.current_stream().synchronize
     bound = ByHand(work, feed, expected, graph=False)
+    bound.binding.bind_input("x", "cuda", 0, feed["x"].dtype, feed["x"].shape, source.data_ptr())
     predictor = tb.create_predictor(work.config().replace(cuda_graphs=False))
-    predictor.get_input_handle("x").share_external_data(bound.inputs["x"])
+    predictor.get_input_handle("x").share_external_data(source)
     output = predictor.get_output_handle(predictor.get_output_names()[0])
 
-    def by_hand() -> torch.Tensor:
-        torch.cuda.current_stream().synchronize()  # Without it the run may read a half-written input.
+    def by_hand() -> Any:
+        await_producer()  # Without it the run may read a half-written input.
         return bound.resident()
 
-    contenders = {"tensorbind": lambda: predictor.run() and torch.from_dlpack(output), "IOBinding": by_hand}
+    contenders = {"tensorbind": lambda: predictor.run() and from_dlpack(output), "IOBinding": by_hand}
     _check(contenders, expected)
     readings = scaled(in_turns(contenders, rounds=41, calls=30), "µs")
     extra = readings["tensorbind"] - readings["IOBinding"]
@@ -232,11 +269,11 @@ def _torch_to_torch(report: Report, work: Work) -> None:
 
 def _flat_memory(report: Report, work: Work) -> None:
     predictor = tb.create_predictor(work.config())
-    feeds = [_sentences(1, length) for length in range(8, 58)]
+    feeds = [_sentences(1, length) for length in range(8, 11 if REHEARSAL else 58)]
     held = []
-    for passes in 5, 200:
+    for passes in 5, 1 if REHEARSAL else 200:
         for feed in feeds * passes:
             predictor.predict(feed)
-        held.append(np.array([cuda().driver.used_bytes(0), cuda().allocator(PINNED).reserved]) / 2**20)
+        held.append(np.array([driver().used_bytes(0), allocator_for(PINNED).reserved]) / 2**20)
     for kind, growth in zip(("device", "pinned"), held[1] - held[0], strict=True):
         report.add("10,000 runs over 50 shapes", f"growth of {kind} memory in MiB", float(growth), at_most=1)

@@ -13,18 +13,20 @@ from onnxruntime import InferenceSession
 
 from examples import text_generation
 from models import distilgpt2
-from scripts.benchmarks.measure import Report, in_turns, scaled
+from scripts.benchmarks.measure import REHEARSAL, Report, in_turns, scaled
 from tensorbind import Predictor
 from tests.models.sessions import cpu_session, greedy_by_hand, logits_in_steps
 
 PROMPT = list(range(1000, 1008))
-TOKENS = 512
+TOKENS = 8 if REHEARSAL else 512
 # The logits have a standard deviation near 1, and the GPU multiplies in TF32.
 TOLERANCE = 0.05
 
 
 def run(report: Report) -> None:
-    model = distilgpt2.seeded()
+    model = (
+        distilgpt2.seeded(layers=2, heads=4, width=64, vocabulary=2000) if REHEARSAL else distilgpt2.seeded()
+    )
     # The predictor comes first: it finds the CUDA libraries, or says why it cannot.
     with text_generation.load_predictor(model, "cuda") as predictor:
         session = InferenceSession(model, providers=["CUDAExecutionProvider"])
