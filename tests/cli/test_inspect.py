@@ -55,10 +55,10 @@ def test_a_model_that_cannot_load_is_still_described(cli):
     ("body", "opset", "cpu_nodes", "reason"),
     [
         ("y = Relu(x)", 18, [], None),
-        ("y = Tan(x)", 18, ["y (Tan)"], "compute on the CPU (Tan)"),
+        ("y = Tan(x)", 18, ["y (Tan)"], "A replay of Tan is not known to be safe"),
         ("y = Elu(x)", 21, [], None),
         ("y = Elu(x)", 22, ["y (Elu)"], "compute on the CPU (Elu)"),
-        ("i = NonZero(x) y = Cast<to = 1>(i)", 18, [], "depend on the data (NonZero)"),
+        ("i = NonZero(x) y = Cast<to = 1>(i)", 18, [], "NonZero depends on the data"),
         (
             "c = Cast<to = 9>(x) y = If(c) <then_branch = a () => (float[] t) { t = Acos(x) },"
             " else_branch = b () => (float[] e) { e = Neg(x) }>",
