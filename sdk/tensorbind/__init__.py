@@ -32,12 +32,12 @@ from tensorbind.errors import (
     UnknownNameError,
     UsageError,
 )
+from tensorbind.graph.specs import TensorSpec
 from tensorbind.place import Place
 from tensorbind.pool import PredictorPool
 from tensorbind.predictor import InputHandle, OutputHandle, Predictor, create_predictor
 from tensorbind.runtime.cuda.graphs import GraphStatus
-from tensorbind.runtime.specs import TensorSpec
-from tensorbind.state import SavedState
+from tensorbind.state.saved import SavedState
 from tensorbind.tensor import (
     AddressOperation,
     CudaTensorData,

@@ -14,7 +14,7 @@ from tensorbind.memory.ipc import open_ipc
 from tensorbind.memory.storage import Storage
 from tensorbind.place import CPU, Place
 from tensorbind.tensor import Tensor
-from tensorbind.tensor.buffers import Buffers
+from tensorbind.tensor.buffer_pool import BufferPool
 
 GPU = Place("cuda")
 
@@ -72,7 +72,7 @@ def test_threads_never_share_a_block(cuda_device):
 
 @pytest.mark.parametrize("hold", [lambda r: r, lambda r: r.storage, lambda r: r.view()[1:], Tensor._over])
 def test_a_buffer_is_reused_only_when_nothing_holds_it(hold):
-    buffers = Buffers(DataType.FLOAT32, CPU)
+    buffers = BufferPool(DataType.FLOAT32, CPU)
     region = buffers.take((4,))
     region.host()
     address, held = region.address, hold(region)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import tensorbind as tb
-from tensorbind.pool import crew
+from tensorbind.pool import dispatcher
 from tests.pool.support import COUNT, DOUBLE, ENDLESS, PATIENCE, all_busy, pool_threads, until, x
 
 
@@ -55,7 +55,7 @@ def test_closing_cancels_an_endless_run_on_a_retrieved_predictor():
 
 
 def test_closing_leaves_behind_a_function_that_does_not_return(monkeypatch):
-    monkeypatch.setattr(crew, "STOP_SECONDS", 0.05)
+    monkeypatch.setattr(dispatcher, "STOP_SECONDS", 0.05)
     before = pool_threads()
     pool = tb.PredictorPool(DOUBLE, 1)
     with all_busy(pool) as [stuck]:
@@ -70,7 +70,7 @@ def test_closing_wakes_everyone_who_waits_and_spares_an_acquired_member():
         borrowing = callers.submit(pool.predict, x(1))
         until(pool.queued)
         submitting = callers.submit(pool.submit, x(1))
-        until(lambda: pool._crew.line._outside)
+        until(lambda: pool._dispatcher.line._outside)
         pool.close(timeout=None)
         assert [type(each.exception(PATIENCE)) for each in (borrowing, submitting)] == [tb.ClosedError] * 2
         assert mine.predict(x(1))["y"] == [2]

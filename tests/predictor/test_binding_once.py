@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from tensorbind.memory.storage import Storage
-from tensorbind.runtime import forecast, runner
+from tensorbind.runtime import output_shapes as forecast
+from tensorbind.runtime import runner
 from tensorbind.runtime.session import Session
 from tests.support.graphs import NEGATE, NONZERO, floats, handles, predictor
 
@@ -71,8 +72,8 @@ def test_the_caches_stay_bounded_over_many_shapes():
     p = predictor(NEGATE)
     for rows in range(600):
         p.run([floats(rows, 1)])
-    assert len(p._cycle.runner._bindings) == runner.MOST_BINDINGS
-    assert len(p._cycle.runner._forecast._learned) == forecast.MOST_SIGNATURES
+    assert len(p._executor.runner._bindings) == runner.MOST_BINDINGS
+    assert len(p._executor.runner._forecast._learned) == forecast.MOST_SIGNATURES
 
 
 def test_a_growing_cache_is_foreseen_and_grows_geometrically(counts):

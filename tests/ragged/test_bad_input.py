@@ -7,9 +7,9 @@ import pytest
 
 import tensorbind as tb
 from models.graph import Graph
+from tensorbind.graph.specs import TensorSpec
 from tensorbind.place import CPU
-from tensorbind.ragged.step import RaggedStep
-from tensorbind.runtime.specs import TensorSpec
+from tensorbind.ragged.step.ragged_step import RaggedStep
 from tensorbind.tensor.copying import region_of_array
 from tests.ragged.padded import AXES, MIXER, as_lists, check_mixer, echo, load, lookup, mixer, run, sequences
 from tests.support import graphs

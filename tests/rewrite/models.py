@@ -3,8 +3,8 @@
 import numpy as np
 import onnx
 
+from tensorbind.graph.editing import Graph
 from tensorbind.tools.rewrite import REWRITES
-from tensorbind.tools.rewrite.graph import Graph
 from tests.support import graphs
 
 

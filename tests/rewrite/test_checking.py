@@ -3,8 +3,8 @@ import onnx
 import pytest
 
 from tensorbind.errors import ModelError
+from tensorbind.graph.passes.convolution import Convolution
 from tensorbind.tools.rewrite import REWRITES, difference, rewrite
-from tensorbind.tools.rewrite.convolution import Convolution
 from tests.rewrite.models import assert_equivalent, build, operators
 
 SCALED = "c = Conv(x, w1) y = Mul(c, each)"

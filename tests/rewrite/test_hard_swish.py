@@ -2,8 +2,8 @@ import numpy as np
 import onnx
 import pytest
 
+from tensorbind.graph.passes.swish import fuse_hard_swish
 from tensorbind.tools.rewrite import rewrite
-from tensorbind.tools.rewrite.swish import fuse_hard_swish
 from tests.support import graphs
 
 SAMPLE = {"x": np.linspace(-8, 8, 64, dtype=np.float32).reshape(2, 32)}

@@ -8,7 +8,7 @@ import pytest
 
 from tensorbind.serving import start_server
 from tensorbind.serving.scheduling import scheduler
-from tensorbind.serving.scheduling.execution import Runner
+from tensorbind.serving.scheduling.execution import BatchRunner
 from tests.serving import zoo
 from tests.serving.clients import Client, metric, wait_until
 
@@ -84,7 +84,7 @@ class Gate:
 
 @pytest.fixture
 def gate(monkeypatch, serve):
-    run = Runner.run
+    run = BatchRunner.run
 
     def held_back(self, predictor, jobs):
         gate.batches.append([job.request.id for job in jobs])
@@ -92,7 +92,7 @@ def gate(monkeypatch, serve):
         return run(self, predictor, jobs)
 
     monkeypatch.setattr(scheduler, "QUICK_NS", 0)
-    monkeypatch.setattr(Runner, "run", held_back)
+    monkeypatch.setattr(BatchRunner, "run", held_back)
     with ThreadPoolExecutor(16) as threads:
         gate = Gate(threads)
         yield gate

@@ -10,9 +10,9 @@ from tensorbind.arrow.arrays import arrow_type, depth_of, pack, unpack
 from tensorbind.arrow.options import BatchOptions
 from tensorbind.dtypes import Array, DataType
 from tensorbind.errors import ConfigError, ShapeError, UnknownNameError, suggestion
+from tensorbind.graph.specs import TensorSpec
 from tensorbind.predictor import Predictor
 from tensorbind.ragged.pooling import pool, pooled_type
-from tensorbind.runtime.specs import TensorSpec
 
 
 class Columns:

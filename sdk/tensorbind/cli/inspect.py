@@ -14,7 +14,7 @@ from tensorbind.cli.wording import counted
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-    from tensorbind.runtime.specs import TensorSpec
+    from tensorbind.graph.specs import TensorSpec
     from tensorbind.tools.inspection import Inspection
 
 _LISTED = 12

@@ -16,7 +16,7 @@ from tensorbind.runtime import cores, engine
 
 
 @dataclass(frozen=True)
-class Plan:
+class PoolPlan:
     configs: list[Config]
     """What each member is loaded with."""
     threads: int
@@ -39,7 +39,7 @@ class Plan:
 
 def plan(
     config: Config, size: int | None, devices: Iterable[PlaceLike] | PlaceLike | None, share_weights: bool
-) -> Plan:
+) -> PoolPlan:
     """Deal the members out over the devices in turn, and divide the cores among them."""
     names = [config.device] if devices is None else _device_names(config, devices)
     if size is None:
@@ -56,7 +56,7 @@ def plan(
         # Members that share weights share onnxruntime's helper threads too, and each brings its own thread.
         sharers = placed.count(name) if share_weights else 1
         configs[name] = config.replace(device=name, threads=min(sharers * (threads - 1) + 1, MAX_THREADS))
-    return Plan([configs[name] for name in placed], threads, share_weights)
+    return PoolPlan([configs[name] for name in placed], threads, share_weights)
 
 
 def whole_number(name: str, value: Any, least: int, most: int) -> int:

@@ -14,13 +14,13 @@ from tensorbind.config.config import MAX_TIMEOUT
 from tensorbind.errors import ArgumentError, IndexingError, QueueFullError, UsageError
 from tensorbind.place import PlaceLike
 from tensorbind.pool import mapping
-from tensorbind.pool.crew import Crew
-from tensorbind.pool.handover import Prediction
-from tensorbind.pool.line import Ticket
-from tensorbind.pool.loans import check_can_wait, holding
-from tensorbind.pool.member import Member, on_pool_thread
+from tensorbind.pool.dispatcher import Dispatcher
+from tensorbind.pool.lease import check_can_wait, holding
 from tensorbind.pool.plan import plan, whole_number
+from tensorbind.pool.request_queue import WorkItem
+from tensorbind.pool.reuse import Prediction
 from tensorbind.pool.snapshot import snapshot
+from tensorbind.pool.worker import Worker, on_pool_thread
 from tensorbind.predictor import Predictor
 from tensorbind.predictor.predictor import ConfigLike, as_config
 
@@ -55,10 +55,10 @@ class PredictorPool:
         max_queue = whole_number("max_queue", max_queue, 1, MAX_QUEUE)
         predictors = self._plan.load()
         self._has_state = bool(predictors[0].state_pairs())
-        self._crew = Crew(predictors, max_queue)
+        self._dispatcher = Dispatcher(predictors, max_queue)
         # Two callers that each held some of the members would wait for each other.
         self._gathering = threading.Lock()
-        weakref.finalize(self, self._crew.stop_threads).atexit = False
+        weakref.finalize(self, self._dispatcher.stop_threads).atexit = False
 
     def size(self) -> int:
         """The number of members."""
@@ -72,7 +72,7 @@ class PredictorPool:
 
     def queued(self) -> int:
         """How many requests wait in the queue at this moment."""
-        return len(self._crew.line)
+        return len(self._dispatcher.line)
 
     def retrieve(self, index: int) -> Predictor:
         """Predictor `index`, for one thread of yours, as in Paddle. It is the same object every time.
@@ -81,7 +81,7 @@ class PredictorPool:
         """
         if isinstance(index, bool) or not hasattr(index, "__index__") or not 0 <= index < len(self):
             raise IndexingError(f"The pool has predictors 0 to {len(self) - 1}, and none at {brief(index)}.")
-        return self._crew.retrieve(operator.index(index))
+        return self._dispatcher.retrieve(operator.index(index))
 
     @contextmanager
     def acquire(self, *, wait: float | None = None) -> Iterator[Predictor]:
@@ -89,7 +89,7 @@ class PredictorPool:
 
         It blocks until one is free, or raises QueueFullError after `wait` seconds.
         """
-        with self._borrow(wait) as member, holding(self._crew.line):
+        with self._borrow(wait) as member, holding(self._dispatcher.line):
             yield member.ready()
 
     def submit(
@@ -106,11 +106,11 @@ class PredictorPool:
         """Queue `function(predictor)`, which has a member to itself. It blocks as `submit` does."""
         wait = self._patience(wait)
         ticket = self._ticket(function)
-        if (admitted := self._crew.hand_in(ticket)) is not None:
+        if (admitted := self._dispatcher.hand_in(ticket)) is not None:
             try:
                 admitted.result(wait)
             except TimeoutError:
-                self._crew.give_up_on_room(ticket)
+                self._dispatcher.give_up_on_room(ticket)
             except BaseException:
                 ticket.cancel()
                 raise
@@ -119,7 +119,7 @@ class PredictorPool:
     def predict(self, inputs: Inputs, *, wait: float | None = None, timeout: float | None = None) -> Outputs:
         """`Predictor.predict` on a free member, in the calling thread. One copy in; it blocks."""
         prediction = self._prediction(inputs, timeout, copy=False)
-        if wait is None and (idle := self._crew.lend_idle()) is not None:
+        if wait is None and (idle := self._dispatcher.lend_idle()) is not None:
             try:
                 return idle.perform(prediction)
             finally:
@@ -144,7 +144,7 @@ class PredictorPool:
         self._check_batch(requests, Iterable)
 
         def start(inputs: Inputs) -> Future[Outputs]:
-            check_can_wait(self._crew.line, len(self))
+            check_can_wait(self._dispatcher.line, len(self))
             return self.submit(inputs, timeout=timeout, copy=copy)
 
         return mapping.ordered(start, requests, mapping.Options(self._window(), progress, return_exceptions))
@@ -158,7 +158,7 @@ class PredictorPool:
 
         A thread that holds a member gets UsageError, since it would wait for itself.
         """
-        check_can_wait(self._crew.line, len(self), needed=len(self))
+        check_can_wait(self._dispatcher.line, len(self), needed=len(self))
         with self._gathering, ExitStack() as held:
             predictors = [held.enter_context(self.acquire()) for _ in range(len(self))]
             return [function(predictor) for predictor in predictors]
@@ -175,13 +175,13 @@ class PredictorPool:
 
         wait = _seconds("wait", wait)
         ticket = self._ticket(function)
-        admitted = self._crew.hand_in(ticket)
+        admitted = self._dispatcher.hand_in(ticket)
         try:
             if admitted is not None and wait is not None:
                 try:
                     await asyncio.wait_for(asyncio.wrap_future(admitted), wait)
                 except TimeoutError:
-                    self._crew.give_up_on_room(ticket)
+                    self._dispatcher.give_up_on_room(ticket)
             return await asyncio.wrap_future(ticket)
         finally:
             ticket.cancel()
@@ -209,16 +209,16 @@ class PredictorPool:
         import asyncio
 
         wait = _seconds("wait", wait)
-        loan: Ticket[int] = Ticket(self._crew.line, None)
+        loan: WorkItem[int] = WorkItem(self._dispatcher.line, None)
         try:
-            self._crew.hand_in(loan)
+            self._dispatcher.hand_in(loan)
             try:
                 index = await asyncio.wait_for(asyncio.wrap_future(loan), None if loan.done() else wait)
             except TimeoutError:
                 raise self._none_free(wait) from None
-            yield self._crew.members[index].ready()
+            yield self._dispatcher.members[index].ready()
         finally:
-            self._crew.end_loan(loan)
+            self._dispatcher.end_loan(loan)
 
     def close(self, timeout: float | None = CLOSE_SECONDS) -> None:
         """Take no more requests, and free the model. It blocks for at most `timeout` plus two seconds.
@@ -226,7 +226,7 @@ class PredictorPool:
         Requests already taken get `timeout` seconds to finish, or with None as long as they need. The rest
         fail with ClosedError, and their runs are cancelled. An acquired member closes when its block ends.
         """
-        self._crew.close(_seconds("timeout", timeout))
+        self._dispatcher.close(_seconds("timeout", timeout))
 
     async def close_async(self, timeout: float | None = CLOSE_SECONDS) -> None:
         """`close`, without blocking the event loop."""
@@ -251,29 +251,29 @@ class PredictorPool:
 
     def __repr__(self) -> str:
         devices = list(dict.fromkeys(config.device for config in self._plan.configs))
-        status = "closed" if self._crew.line.closed else f"queued={self.queued()}"
+        status = "closed" if self._dispatcher.line.closed else f"queued={self.queued()}"
         return f"<PredictorPool size={len(self)} threads={self.threads()} devices={devices} {status}>"
 
     @contextmanager
-    def _borrow(self, wait: float | None) -> Iterator[Member]:
+    def _borrow(self, wait: float | None) -> Iterator[Worker]:
         wait = self._patience(wait)
         if wait is None:
-            check_can_wait(self._crew.line, len(self))
-        loan: Ticket[int] = Ticket(self._crew.line, None)
+            check_can_wait(self._dispatcher.line, len(self))
+        loan: WorkItem[int] = WorkItem(self._dispatcher.line, None)
         try:
-            self._crew.hand_in(loan)
+            self._dispatcher.hand_in(loan)
             try:
                 index = loan.result(wait)
             except TimeoutError:
                 raise self._none_free(wait) from None
-            yield self._crew.members[index]
+            yield self._dispatcher.members[index]
         finally:
-            self._crew.end_loan(loan)
+            self._dispatcher.end_loan(loan)
 
-    def _ticket(self, function: Callable[[Predictor], T]) -> Ticket[T]:
+    def _ticket(self, function: Callable[[Predictor], T]) -> WorkItem[T]:
         if not callable(function):
             raise ArgumentError(f"Expected a function of a predictor, but got {brief(function)}.")
-        return Ticket(self._crew.line, function, owner=self)
+        return WorkItem(self._dispatcher.line, function, owner=self)
 
     def _prediction(
         self, inputs: Inputs, timeout: float | None, copy: bool
@@ -297,11 +297,11 @@ class PredictorPool:
 
     def _window(self) -> int:
         # Enough to keep every member busy while one request is slow, and to leave the queue to others.
-        return len(self) + min(3 * len(self), self._crew.line.capacity)
+        return len(self) + min(3 * len(self), self._dispatcher.line.capacity)
 
     def _patience(self, wait: float | None) -> float | None:
         # A member that waits for its own pool without limit may be waiting for itself.
-        return 0 if wait is None and on_pool_thread(self._crew.line) else _seconds("wait", wait)
+        return 0 if wait is None and on_pool_thread(self._dispatcher.line) else _seconds("wait", wait)
 
     def _none_free(self, wait: float | None) -> QueueFullError:
         return QueueFullError(

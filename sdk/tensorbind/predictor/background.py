@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from typing import Any
 
-from tensorbind.predictor.cycle import Cycle
+from tensorbind.predictor.executor import Executor
 from tensorbind.predictor.guard import in_flight
 
 
@@ -31,7 +31,7 @@ class Background:
         self._running: RunFuture | None = None
         self._ending = threading.Lock()
 
-    def start(self, cycle: Cycle, timeout: float | None, *, as_arrays: bool) -> RunFuture:
+    def start(self, cycle: Executor, timeout: float | None, *, as_arrays: bool) -> RunFuture:
         """Begin a run under the guard, and block the guard until it ends."""
         launch: Callable[[], Any] = partial(cycle.launch, *cycle.begin(), timeout)
         control = cycle.guard.control
@@ -61,7 +61,9 @@ class Background:
         if self._worker is not None:
             self._worker.shutdown(wait=False)
 
-    def _complete(self, cycle: Cycle, launch: Callable[[], Any], as_arrays: bool, future: RunFuture) -> None:
+    def _complete(
+        self, cycle: Executor, launch: Callable[[], Any], as_arrays: bool, future: RunFuture
+    ) -> None:
         settle: Callable[[], None]
         try:
             cycle.finish(*launch())

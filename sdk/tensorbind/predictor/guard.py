@@ -5,7 +5,7 @@ each then reads a result of the other's input. So the guard notes whose inputs h
 outputs have not been read. When another thread replaces either, the one that lost it is told at its next
 call. A predictor may still move between threads, and one thread may fill it for another to run.
 
-Note [Fast paths]. While one thread alone uses the predictor it is `sole_thread`, and has no turns to track.
+Note [Fast paths]. While one thread alone uses the predictor it is `owner_thread`, and has no turns to track.
 `steady` is then the last run, ready to repeat, and the one before it if the two alternate between buffers.
 Whatever would change their bindings clears it.
 """
@@ -41,8 +41,8 @@ class Guard:
         "handles",
         "has_result",
         "obstacle",
+        "owner_thread",
         "release",
-        "sole_thread",
         "steady",
     )
 
@@ -55,7 +55,7 @@ class Guard:
         self.handles: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
         self.has_result = False
         self.obstacle: Callable[[], UsageError] | None = None
-        self.sole_thread = 0
+        self.owner_thread = 0
         self.steady: tuple[BoundRun, BoundRun | None] | None = None
         self._readers: set[int] = set()
         self._lost_inputs: dict[int, set[str]] = {}
@@ -65,8 +65,8 @@ class Guard:
     def __enter__(self) -> None:
         if not self.acquire(False):
             raise overlapping() if self.obstacle is None else self.obstacle()
-        if self.sole_thread != get_ident():
-            self.sole_thread = 0
+        if self.owner_thread != get_ident():
+            self.owner_thread = 0
             if (obstacle := self.obstacle) is not None:
                 self.release()
                 raise obstacle()
@@ -77,7 +77,7 @@ class Guard:
     def block(self, obstacle: Callable[[], UsageError]) -> None:
         """Refuse every call with this error, until `obstacle` is cleared."""
         self.obstacle = obstacle
-        self.sole_thread = 0
+        self.owner_thread = 0
         self.steady = None
 
     def forget_turns(self) -> None:
@@ -85,13 +85,13 @@ class Guard:
         self._lost_inputs.clear()
         self._lost_outputs.clear()
         self._readers = set()
-        self.sole_thread = 0
+        self.owner_thread = 0
         for handle in list(self.handles.values()):
             handle._used_at = -1
 
     def note_fill(self, handle: "Handle") -> None:
         me, runs = get_ident(), self.control.runs
-        if not self.sole_thread:
+        if not self.owner_thread:
             if handle._used_at == runs and handle._user != me:
                 _note(self._lost_inputs, handle._user, [handle._name])
             self._lost_inputs.get(me, set()).discard(handle._name)
@@ -100,7 +100,7 @@ class Guard:
 
     def note_run(self, inputs: Iterable["Handle"], outputs: Iterable["Handle"]) -> None:
         """Call this before the run is counted."""
-        if self.sole_thread:
+        if self.owner_thread:
             return
         me, runs = get_ident(), self.control.runs
         if lost := self._lost_inputs.pop(me, None):
@@ -116,10 +116,10 @@ class Guard:
             _note(self._lost_outputs, thread, unread)
         self._readers = readers
         if readers == {me}:
-            self.sole_thread = me
+            self.owner_thread = me
 
     def note_read(self, handle: "Handle") -> None:
-        if not self.sole_thread and handle._name in (lost := self._lost_outputs.get(get_ident(), set())):
+        if not self.owner_thread and handle._name in (lost := self._lost_outputs.get(get_ident(), set())):
             lost.remove(handle._name)
             raise ConcurrentUseError(
                 f"Another thread ran the predictor before this thread had read output {handle._name!r}, "

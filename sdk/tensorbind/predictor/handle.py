@@ -8,11 +8,11 @@ from typing import Any, TypeVar, cast
 
 from tensorbind.dtypes import DataType
 from tensorbind.errors import DataTypeError, DeviceError, SharingError
+from tensorbind.graph.specs import TensorSpec
 from tensorbind.memory.cuda.context import driver
 from tensorbind.memory.cuda.stream import Stream
 from tensorbind.place import Place
 from tensorbind.predictor.guard import Guard
-from tensorbind.runtime.specs import TensorSpec
 from tensorbind.tensor import Tensor
 from tensorbind.tensor.region import Region
 from tensorbind.tensor.shapes import Shape

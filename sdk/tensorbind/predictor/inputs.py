@@ -14,14 +14,14 @@ from numpy import ndarray
 
 from tensorbind.dtypes import Array, DataType
 from tensorbind.errors import DataTypeError, LoDError, NotReadyError, OutOfMemoryError
+from tensorbind.graph.specs import TensorSpec
 from tensorbind.memory import transfer
 from tensorbind.memory.cuda.stream import Stream
 from tensorbind.place import PINNED, Place, PlaceLike
 from tensorbind.predictor.guard import Guard
 from tensorbind.predictor.handle import Handle, exclusive
-from tensorbind.runtime.specs import TensorSpec
 from tensorbind.tensor import Tensor
-from tensorbind.tensor.buffers import Buffers
+from tensorbind.tensor.buffer_pool import BufferPool
 from tensorbind.tensor.copying import copy_of
 from tensorbind.tensor.lod import LoDLike, check_rows
 from tensorbind.tensor.region import Region
@@ -39,7 +39,7 @@ class InputHandle(Handle):
         super().__init__(spec, guard, device, stream)
         # Where its own memory goes. Shared memory lies wherever the caller has it.
         self._place = home
-        self._buffers = Buffers(self._element, home)
+        self._buffers = BufferPool(self._element, home)
         # Its own memory as an array, where a plain assignment is all that a copy takes.
         self._host: Array | None = None
         self._views: list[weakref.ref[Any]] = []
@@ -60,7 +60,7 @@ class InputHandle(Handle):
                 host, me = self._host, get_ident()
                 if (
                     host is not None
-                    and guard.sole_thread == me
+                    and guard.owner_thread == me
                     and type(data) is ndarray
                     and data.dtype is host.dtype
                 ):
@@ -212,7 +212,7 @@ class InputHandle(Handle):
         if self._region is not None and place != self._region.place:
             self._replace(copy_of(self._region, place, self._stream))
         if place != self._place:
-            self._place, self._buffers = place, Buffers(self._element, place)
+            self._place, self._buffers = place, BufferPool(self._element, place)
 
     def _is_present(self, region: Region) -> bool:
         old = self._region
@@ -257,11 +257,11 @@ class InputHandle(Handle):
 
     def _is_viewed(self) -> bool:
         assert self._region is not None
-        # Counted: the Region's reference and this call's, then also the Buffers' and the handle's.
+        # Counted: the Region's reference and this call's, then also the BufferPool' and the handle's.
         return sys.getrefcount(self._region.storage) > 2 or sys.getrefcount(self._region) > 3
 
     def _release(self) -> None:
-        self._buffers = Buffers(self._element, self._buffers.place)
+        self._buffers = BufferPool(self._element, self._buffers.place)
         self._replace(None)
         super()._release()
 

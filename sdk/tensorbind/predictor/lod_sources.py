@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from tensorbind.errors import ConfigError, suggestion
-from tensorbind.runtime.specs import TensorSpec
+from tensorbind.graph.specs import TensorSpec
 from tensorbind.tensor.lod import LoD
 
 

@@ -10,10 +10,10 @@ import numpy as np
 
 from tensorbind.dtypes import Array, DataType
 from tensorbind.errors import DataTypeError, ShapeError, SharingError
+from tensorbind.graph.specs import TensorSpec
 from tensorbind.predictor.handle import exclusive
 from tensorbind.predictor.inputs import InputHandle
 from tensorbind.predictor.outputs import OutputHandle
-from tensorbind.runtime.specs import TensorSpec
 from tensorbind.tensor import Tensor
 from tensorbind.tensor.convert import to_array
 from tensorbind.tensor.lod import LoD, check_rows

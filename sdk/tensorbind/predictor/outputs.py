@@ -5,12 +5,12 @@ from typing import Any
 
 from tensorbind.dtypes import Array, DataType
 from tensorbind.errors import NotReadyError, ShapeError, SharingError
+from tensorbind.graph.specs import TensorSpec
 from tensorbind.memory.cuda.stream import Stream
 from tensorbind.place import Place
 from tensorbind.predictor.guard import Guard
 from tensorbind.predictor.handle import Handle, exclusive
 from tensorbind.predictor.inputs import is_oversized
-from tensorbind.runtime.specs import TensorSpec
 from tensorbind.tensor import Tensor
 from tensorbind.tensor.copying import copy_of, read_array
 from tensorbind.tensor.lod import LoD, LoDLike
@@ -38,7 +38,7 @@ class OutputHandle(Handle):
         guard = self._guard
         if out is None and guard.acquire(False):  # See Note [Fast paths].
             try:
-                if self._host is not None and guard.sole_thread == get_ident() and guard.has_result:
+                if self._host is not None and guard.owner_thread == get_ident() and guard.has_result:
                     self._used_at = guard.control.runs
                     return self._host.copy()
             finally:

@@ -14,6 +14,7 @@ from tensorbind.config import Config
 from tensorbind.config.base import brief
 from tensorbind.config.config import CONFIG_SUFFIXES, MAX_TIMEOUT
 from tensorbind.errors import ArgumentError, ConfigError, UsageError
+from tensorbind.graph.specs import TensorSpec
 from tensorbind.memory.cuda.allocator import trim_caches
 from tensorbind.memory.cuda.stream import Stream
 from tensorbind.place import Place
@@ -21,14 +22,13 @@ from tensorbind.predictor import feeding
 from tensorbind.predictor import guard as refusals
 from tensorbind.predictor.background import Background
 from tensorbind.predictor.backoff import Backoff
-from tensorbind.predictor.cycle import Cycle
+from tensorbind.predictor.executor import Executor
 from tensorbind.predictor.feeding import Inputs
 from tensorbind.predictor.inputs import InputHandle
 from tensorbind.predictor.outputs import OutputHandle
 from tensorbind.predictor.warmup import warm_up
 from tensorbind.runtime.cuda.graphs import GraphStatus
 from tensorbind.runtime.session import Session
-from tensorbind.runtime.specs import TensorSpec
 from tensorbind.state.saved import SavedState
 from tensorbind.tensor import Tensor
 from tensorbind.tensor.shapes import ShapeLike
@@ -63,7 +63,7 @@ class Predictor:
             raise ConfigError(
                 "A stream was given, but device is 'cpu'. Set device='cuda', or pass no stream."
             )
-        self._cycle = cycle = Cycle(session, callers, self.input_handle_type, self.output_handle_type)
+        self._executor = cycle = Executor(session, callers, self.input_handle_type, self.output_handle_type)
         self._guard, self._inputs, self._outputs = cycle.guard, cycle.inputs, cycle.outputs
         self._input_names = [name for name in cycle.inputs if name not in session.overridable]
         self._state_pairs = {pair.output: pair.input for pair in cycle.state.pairs}
@@ -133,13 +133,13 @@ class Predictor:
         guard = self._guard
         if inputs is None and timeout is None and guard.acquire(False):
             try:
-                if guard.sole_thread == get_ident() and self._cycle.repeat():
+                if guard.owner_thread == get_ident() and self._executor.repeat():
                     return True
             finally:
                 guard.release()
         with guard:
             self._run(inputs, timeout)
-            return True if inputs is None else self._cycle.results(as_arrays=False)
+            return True if inputs is None else self._executor.results(as_arrays=False)
 
     def predict(self, inputs: Mapping[str, Any], *, timeout: float | None = None) -> dict[str, Any]:
         """Copy `inputs` in, run, and copy the results out to arrays that the caller owns. Blocks."""
@@ -150,7 +150,7 @@ class Predictor:
             )
         with self._guard:
             self._run(inputs, timeout)
-            results: dict[str, Any] = self._cycle.results(as_arrays=True)
+            results: dict[str, Any] = self._executor.results(as_arrays=True)
             return results
 
     def run_async(self, inputs: Inputs | None = None, *, timeout: float | None = None) -> Future[Any]:
@@ -162,7 +162,7 @@ class Predictor:
         with self._guard:
             limit = self._time_limit(timeout)
             self._fill(inputs)
-            return self._background.start(self._cycle, limit, as_arrays=isinstance(inputs, Mapping))
+            return self._background.start(self._executor, limit, as_arrays=isinstance(inputs, Mapping))
 
     def cancel(self) -> None:
         """Make the run in progress, if any, raise RunCancelledError. Any thread may call it.
@@ -180,7 +180,7 @@ class Predictor:
         """
         with self._guard:
             warm_up(
-                self._cycle,
+                self._executor,
                 self._by_name({} if inputs is None else inputs),
                 {} if shapes is None else shapes,
                 runs,
@@ -206,15 +206,15 @@ class Predictor:
         with self._guard:
             if not self._shrinks.is_due(self._guard.control.runs):
                 return 0
-            freed = self._cycle.shrink()
-            self._cycle.session.shrink_arena()
+            freed = self._executor.shrink()
+            self._executor.session.shrink_arena()
             return max(freed, trim_caches()) if self._place.is_cuda else freed
 
     def clear_intermediate_tensor(self) -> None:
         """Give back the idle memory of the model's intermediate values, paced like `try_shrink_memory`."""
         with self._guard:
             if self._clears.is_due(self._guard.control.runs):
-                self._cycle.session.shrink_arena()
+                self._executor.session.shrink_arena()
 
     def state_pairs(self) -> dict[str, str]:
         """For each output that is fed back, its input."""
@@ -223,22 +223,22 @@ class Predictor:
     def get_state(self) -> SavedState:
         """A copy of the state by input name, which the caller owns and may pickle. Blocks."""
         with self._guard:
-            return self._cycle.state.get()
+            return self._executor.state.get()
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Copy in a whole state, as from `get_state`. On an error the state stays as it was."""
         with self._guard:
-            self._cycle.state.set(state)
+            self._executor.state.set(state)
 
     def reset_state(self) -> None:
         """Start the next run from the initial state."""
         with self._guard:
-            self._cycle.state.reset()
+            self._executor.state.reset()
 
     def end_profiling(self) -> Path:
         """Stop profiling, for clones too, and give the trace file."""
         with self._guard:
-            path = self._cycle.session.model.session.end_profiling() if self._config.profile else ""
+            path = self._executor.session.model.session.end_profiling() if self._config.profile else ""
         if not path:
             raise UsageError("No profile is being taken. Create the predictor with Config(profile='prefix').")
         return Path(path)
@@ -255,7 +255,7 @@ class Predictor:
             for handle in (*self._inputs.values(), *self._outputs.values()):
                 handle._release()
             self._background.close()
-            del self._cycle
+            del self._executor
 
     def __enter__(self) -> Self:
         self._check_open()
@@ -276,18 +276,18 @@ class Predictor:
             raise obstacle()
 
     def _session(self) -> Session:
-        cycle = self.__dict__.get("_cycle")
+        cycle = self.__dict__.get("_executor")
         self._check_open()
-        assert isinstance(cycle, Cycle)
+        assert isinstance(cycle, Executor)
         return cycle.session
 
     def _run(self, inputs: Inputs | None, timeout: float | None) -> None:
         limit = self._config.timeout if timeout is None else self._time_limit(timeout)
         if inputs is not None:
             self._fill(inputs)
-            if limit is None and self._guard.sole_thread and self._cycle.repeat():
+            if limit is None and self._guard.owner_thread and self._executor.repeat():
                 return
-        cycle = self._cycle
+        cycle = self._executor
         cycle.finish(*cycle.launch(*cycle.begin(), limit))
 
     def _fill(self, inputs: Inputs | None) -> None:
@@ -296,7 +296,7 @@ class Predictor:
                 named = inputs if type(inputs) is dict else self._by_name(inputs)
                 feeding.fill(self._inputs, named, self._given_last)
             except BaseException:
-                self._cycle.drop_results()
+                self._executor.drop_results()
                 raise
             self._given_last = [name for name in named if name not in self._state_pairs.values()]
 

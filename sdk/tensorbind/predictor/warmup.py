@@ -8,15 +8,15 @@ import numpy as np
 from tensorbind.config.base import brief
 from tensorbind.dtypes import DataType
 from tensorbind.errors import ArgumentError, RunCancelledError, RunError
+from tensorbind.graph.specs import TensorSpec
 from tensorbind.predictor import feeding
-from tensorbind.predictor.cycle import Cycle, gather
+from tensorbind.predictor.executor import Executor, gather
 from tensorbind.predictor.guard import Guard
 from tensorbind.predictor.inputs import InputHandle
-from tensorbind.runtime.specs import TensorSpec
 from tensorbind.tensor.shapes import ShapeLike, parse_shape
 
 
-def warm_up(cycle: Cycle, inputs: Mapping[str, Any], shapes: Mapping[str, ShapeLike], runs: int) -> None:
+def warm_up(cycle: Executor, inputs: Mapping[str, Any], shapes: Mapping[str, ShapeLike], runs: int) -> None:
     """Run on scratch handles, which check and place the data as the real ones would."""
     if type(runs) is not int or runs < 1:
         raise ArgumentError(f"runs is a whole number of 1 or more, but it is {runs!r}.")

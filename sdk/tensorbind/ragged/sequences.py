@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorbind.dtypes import Array, DataType
 from tensorbind.errors import ArgumentError, LoDError, ShapeError
-from tensorbind.ragged.placement import Placement
+from tensorbind.ragged.step.placement import RowPlacement
 from tensorbind.tensor import Tensor
 from tensorbind.tensor.convert import to_array
 from tensorbind.tensor.lod import LoD, LoDLike, check_rows, parse_lod
@@ -73,7 +73,7 @@ def pad(
     if lengths.max() > width:
         index = np.flatnonzero(lengths > width)[0]
         raise ShapeError(f"pad: sequence {index} has {lengths[index]} elements. Raise length from {width}.")
-    placement = Placement(offsets[:-1], lengths, width, left=_is_left(side))
+    placement = RowPlacement(offsets[:-1], lengths, width, left=_is_left(side))
     padded = np.empty(shape, packed.dtype)
     placement.pad(padded, packed, to_array(value, DataType.of(packed.dtype), "pad: the data"))
     return padded, placement.real
@@ -89,7 +89,7 @@ def unpad(padded: Any, lengths: Iterable[SupportsIndex], *, side: Side = "right"
             f"{list(array.shape)}. Give [sequences, length, ...] data and one length for each sequence."
         )
     packed = np.empty((offsets[-1], *array.shape[2:]), array.dtype)
-    Placement(np.array(offsets[:-1]), np.array(sizes), array.shape[1], left=_is_left(side)).unpad(
+    RowPlacement(np.array(offsets[:-1]), np.array(sizes), array.shape[1], left=_is_left(side)).unpad(
         packed, array
     )
     tensor = Tensor()

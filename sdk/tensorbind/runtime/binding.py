@@ -13,7 +13,7 @@ from tensorbind.memory.storage import Storage
 from tensorbind.place import Place
 from tensorbind.runtime.engine import LoadedModel, ort_device
 from tensorbind.runtime.packing import packed_bytes
-from tensorbind.tensor.buffers import Buffers
+from tensorbind.tensor.buffer_pool import BufferPool
 from tensorbind.tensor.copying import copy_region, region_of_array
 from tensorbind.tensor.region import Region
 
@@ -40,7 +40,7 @@ def bind(
     return binding
 
 
-def collect(value: Any, buffers: Buffers, others: Iterable[Region], stream: Stream | None) -> Region:
+def collect(value: Any, buffers: BufferPool, others: Iterable[Region], stream: Stream | None) -> Region:
     """An OrtValue as memory of ours: adopted if it is large, on the host and no alias, or else copied.
 
     A copy on a GPU is queued on `stream` behind the run. onnxruntime reuses the memory in the same order.

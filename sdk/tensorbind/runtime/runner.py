@@ -11,10 +11,10 @@ from tensorbind.runtime import packing
 from tensorbind.runtime.binding import bind, collect
 from tensorbind.runtime.control import RunControl
 from tensorbind.runtime.failures import run_failure
-from tensorbind.runtime.forecast import Forecast, Growing, Guesses
 from tensorbind.runtime.options import run_options
+from tensorbind.runtime.output_shapes import Growing, Guesses, OutputShapeCache
 from tensorbind.runtime.session import Session
-from tensorbind.tensor.buffers import Buffers
+from tensorbind.tensor.buffer_pool import BufferPool
 from tensorbind.tensor.copying import copy_region, read_array, write_array
 from tensorbind.tensor.region import Region
 
@@ -36,11 +36,11 @@ class Runner:
         self.control = RunControl(self._options)
         # The last run as one call, if repeating it on the same regions needs no other step.
         self.repeat: Callable[[], None] | None = None
-        self._forecast = Forecast(session.inputs, session.outputs, growing)
+        self._forecast = OutputShapeCache(session.inputs, session.outputs, growing)
         self._bindings: dict[Hashable, Any] = {}
-        self._spares: dict[tuple[str, Place], Buffers] = {}
+        self._spares: dict[tuple[str, Place], BufferPool] = {}
         self._buffers = {
-            spec.name: Buffers(spec.dtype, session.output_places[spec.name])
+            spec.name: BufferPool(spec.dtype, session.output_places[spec.name])
             for spec in session.outputs
             if spec.is_bindable and spec.dtype is not None
         }
@@ -109,7 +109,7 @@ class Runner:
 
     def _spare(self, name: str, like: Region, place: Place) -> Region:
         if (name, place) not in self._spares:
-            self._spares[name, place] = Buffers(like.dtype, place)
+            self._spares[name, place] = BufferPool(like.dtype, place)
         return self._spares[name, place].take(like.shape)
 
     def _signature(self, inputs: Regions) -> Hashable:

@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager, suppress
 
 from tensorbind.config import Config
 from tensorbind.errors import DeviceError, GraphCaptureError
+from tensorbind.graph.specs import spec_of
 from tensorbind.memory.cuda.allocator import trim_caches
 from tensorbind.memory.cuda.stream import Stream
 from tensorbind.place import CPU, Place
@@ -26,7 +27,6 @@ from tensorbind.runtime.engine import (
     ort_device,
     prepare_cuda,
 )
-from tensorbind.runtime.specs import spec_of
 
 _logger = logging.getLogger("tensorbind")
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from tensorbind.config.base import brief
 from tensorbind.errors import ConfigError, ModelError, suggestion
+from tensorbind.graph.specs import TensorSpec
 from tensorbind.predictor import Predictor
-from tensorbind.runtime.specs import TensorSpec
 from tensorbind.serving.logs import log
 from tensorbind.serving.protocol.tensors import DATATYPES, WIRE_NAMES, Shape
 from tensorbind.serving.repository.model_config import inside

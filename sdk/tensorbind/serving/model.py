@@ -19,7 +19,7 @@ from tensorbind.serving.repository import model_config
 from tensorbind.serving.repository.plan import Plan
 from tensorbind.serving.scheduling import graph_facts
 from tensorbind.serving.scheduling.admission import Admission
-from tensorbind.serving.scheduling.execution import Runner
+from tensorbind.serving.scheduling.execution import BatchRunner
 from tensorbind.serving.scheduling.job import Job
 from tensorbind.serving.scheduling.policy import batching_obstacle
 from tensorbind.serving.scheduling.scheduler import Scheduler
@@ -60,7 +60,7 @@ class ServedModel:
             warm_up(inline, plan, interface, limits)
         pool.for_each(lambda member: warm_up(member, plan, interface, limits))
         obstacle = batching_obstacle(plan, interface, facts, settings.batching)
-        runner = Runner(self.name, self.version, interface, limits, inline, joins=obstacle is None)
+        runner = BatchRunner(self.name, self.version, interface, limits, inline, joins=obstacle is None)
         max_rows = declared.max_batch_size or settings.max_batch_size
         self._admission = Admission(interface, limits)
         self._scheduler = Scheduler(pool, count, inline, runner, max_rows, self._settle)

@@ -9,8 +9,8 @@ import numpy as np
 from tensorbind.config.base import brief
 from tensorbind.dtypes import Array
 from tensorbind.errors import ConfigError, DeviceError, TensorbindError, suggestion
+from tensorbind.graph.specs import TensorSpec
 from tensorbind.predictor import Predictor
-from tensorbind.runtime.specs import TensorSpec
 from tensorbind.serving.interface import Interface, reshaped
 from tensorbind.serving.logs import log
 from tensorbind.serving.protocol import tensors

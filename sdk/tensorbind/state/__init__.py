@@ -1,5 +1,1 @@
-"""Outputs that become the next run's inputs."""
-
-from tensorbind.state.saved import SavedState
-
-__all__ = ["SavedState"]
+"""State as users store it. Pickles name this package, so it keeps its place."""

@@ -12,8 +12,8 @@ import numpy as np
 from tensorbind.config import Config
 from tensorbind.dtypes import Array, DataType
 from tensorbind.errors import ArgumentError
+from tensorbind.graph.comparison import Difference, difference
 from tensorbind.predictor import Predictor, create_predictor
-from tensorbind.tools.differences import Difference, difference
 from tensorbind.tools.files import flatten, is_array_file, read_arrays
 from tensorbind.tools.files.non_finite import restored
 from tensorbind.tools.files.reading import TABLE_SUFFIXES

@@ -12,8 +12,8 @@ from tensorbind.errors import DeviceOutOfMemoryError
 from tensorbind.memory.cuda.stream import Fence, Stream
 from tensorbind.runtime.control import RunControl
 from tensorbind.runtime.cuda.graphs import ASYNCHRONOUS, CudaGraph
-from tensorbind.runtime.forecast import Growing
 from tensorbind.runtime.options import run_options
+from tensorbind.runtime.output_shapes import Growing
 from tensorbind.runtime.runner import Regions, Runner, Values
 from tensorbind.runtime.session import Session
 from tensorbind.tensor.region import Region

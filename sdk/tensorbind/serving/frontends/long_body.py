@@ -17,14 +17,14 @@ class LongBody:
     def __init__(self, cycle: Any, length: int) -> None:
         """Take over `receive` of uvicorn's RequestResponseCycle, whose application has yet to start."""
         self.missing = length
-        self._cycle = cycle
+        self._executor = cycle
         self._pieces: deque[memoryview] = deque()
         self._wait = cycle.receive
         cycle.receive = self._receive
 
     def take(self, data: memoryview) -> memoryview:
         """Keep what belongs to the body, and return the rest."""
-        piece, cycle = data[: self.missing], self._cycle
+        piece, cycle = data[: self.missing], self._executor
         self.missing -= len(piece)
         if piece and not cycle.response_complete:
             self._pieces.append(piece)
@@ -36,7 +36,7 @@ class LongBody:
     def detach(self) -> None:
         """Break the cycle of references, once the response is complete or the client has gone."""
         self._pieces.clear()
-        vars(self._cycle).pop("receive", None)
+        vars(self._executor).pop("receive", None)
 
     async def _receive(self) -> Message:
         while not self._pieces:

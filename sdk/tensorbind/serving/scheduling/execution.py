@@ -30,7 +30,7 @@ class _RowsMixedError(Exception):
     """An output does not have one row for each row of the inputs."""
 
 
-class Runner:
+class BatchRunner:
     """Any number of threads may use it at once, each with a predictor of its own."""
 
     def __init__(

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from tensorbind.graph.analysis.rows import row_obstacle
 from tensorbind.graph.reading import read_model
 from tensorbind.graph.walking import names
-from tensorbind.serving.scheduling.row_proof import row_obstacle
 
 _SIZED_BY_VALUES = names(
     "AffineGrid BlackmanWindow CenterCropPad Col2Im ConstantOfShape DFT Expand HammingWindow HannWindow If "

@@ -18,7 +18,7 @@ from tensorbind.serving.failures import RequestError, Status
 from tensorbind.serving.protocol.messages import InferResponse
 from tensorbind.serving.protocol.pieces import Scattered
 from tensorbind.serving.scheduling.admission import batch_key
-from tensorbind.serving.scheduling.execution import Runner
+from tensorbind.serving.scheduling.execution import BatchRunner
 from tensorbind.serving.scheduling.job import Job
 from tensorbind.serving.statistics import Execution
 
@@ -38,7 +38,7 @@ class Scheduler:
         pool: PredictorPool,
         instances: int,
         inline: Predictor | None,
-        runner: Runner,
+        runner: BatchRunner,
         max_rows: int,
         settle: Settle,
     ) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorbind.dtypes import Array, DataType
 from tensorbind.errors import DataTypeError, ShapeError
-from tensorbind.runtime.specs import TensorSpec
+from tensorbind.graph.specs import TensorSpec
 from tensorbind.tensor.convert import to_array
 from tensorbind.tools.files.non_finite import restored
 from tensorbind.tools.files.tables import Table

@@ -8,8 +8,8 @@ import numpy as np
 
 from tensorbind.dtypes import Array, DataType
 from tensorbind.errors import ArgumentError, RunCancelledError, RunError, ShapeError
+from tensorbind.graph.specs import TensorSpec
 from tensorbind.predictor import Predictor
-from tensorbind.runtime.specs import TensorSpec
 from tensorbind.tools.inputs.sample import Sample
 
 MAX_BYTES = 8 << 30

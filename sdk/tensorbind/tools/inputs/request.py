@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, Self, TypeAlias
 
 from tensorbind.errors import ArgumentError, NotReadyError, UnknownNameError, suggestion
+from tensorbind.graph.specs import TensorSpec
 from tensorbind.predictor import Predictor
-from tensorbind.runtime.specs import TensorSpec
 from tensorbind.tools.files.reading import Loaded, parse_json, read_arrays
 from tensorbind.tools.inputs.fitting import fit, pack_sequences
 from tensorbind.tools.inputs.generating import complete

@@ -6,8 +6,8 @@ import re
 import onnx
 
 from tensorbind.dtypes import DataType
+from tensorbind.graph.specs import Dim, Kind, TensorSpec
 from tensorbind.graph.walking import all_graphs, all_nodes
-from tensorbind.runtime.specs import Dim, Kind, TensorSpec
 
 _KINDS: dict[str, Kind] = {"sequence_type": "sequence", "map_type": "map", "sparse_tensor_type": "sparse"}
 _DTYPES = {dtype.value: dtype for dtype in DataType}

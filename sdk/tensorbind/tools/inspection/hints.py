@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from tensorbind.runtime.specs import TensorSpec
+from tensorbind.graph.specs import TensorSpec
 
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]|\d+")
 _SIDE_WORDS = {"in", "input", "out", "output", "new", "next", "prev", "old", "init", "initial", "final", "n"}

@@ -8,10 +8,10 @@ from typing import Any
 from tensorbind.config import Config
 from tensorbind.errors import ModelError, TensorbindError
 from tensorbind.graph.reading import read_model
+from tensorbind.graph.specs import TensorSpec
 from tensorbind.graph.walking import all_nodes, operator_name
 from tensorbind.predictor import create_predictor
 from tensorbind.runtime.diagnose import external_files
-from tensorbind.runtime.specs import TensorSpec
 from tensorbind.tools.inspection import graphs
 from tensorbind.tools.inspection.cuda import CudaOutlook, cuda_outlook
 from tensorbind.tools.inspection.hints import ragged_hint, state_hint

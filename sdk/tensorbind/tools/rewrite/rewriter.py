@@ -8,9 +8,9 @@ import onnx
 from onnx.external_data_helper import uses_external_data
 
 from tensorbind.errors import ModelError, TensorbindError
-from tensorbind.tools.rewrite import affine, constants, gates, linear, rows, swish, upsampling
+from tensorbind.graph.editing import Graph, inferred_types
+from tensorbind.graph.passes import affine, constants, gates, image_loop, linear, swish, upsampling
 from tensorbind.tools.rewrite.check import Results, Sample, difference, make_samples, run_all
-from tensorbind.tools.rewrite.graph import Graph, inferred_types
 
 Rewrite = Callable[[Graph], int]
 
@@ -32,7 +32,7 @@ REWRITES: Mapping[str, Rewrite] = MappingProxyType(
     }
 )
 
-FOR_FEW_CORES: Mapping[str, Rewrite] = MappingProxyType({"loop_over_images": rows.loop_over_images})
+FOR_FEW_CORES: Mapping[str, Rewrite] = MappingProxyType({"loop_over_images": image_loop.loop_over_images})
 """To follow REWRITES, for a model that will run on one or two CPU threads. It then refuses an empty batch."""
 
 _MOST_WITNESSES = 32

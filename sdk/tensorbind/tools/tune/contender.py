@@ -8,10 +8,10 @@ from typing import Self
 
 from tensorbind.config import Config
 from tensorbind.dtypes import Array
+from tensorbind.graph.comparison import scaled_error
 from tensorbind.pool import PredictorPool
 from tensorbind.predictor import create_predictor
 from tensorbind.tools.clients import predicting
-from tensorbind.tools.differences import scaled_error
 from tensorbind.tools.files import flatten
 from tensorbind.tools.inputs import Sample
 from tensorbind.tools.timing import in_turns, take_turn

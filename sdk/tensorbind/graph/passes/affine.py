@@ -1,0 +1,182 @@
+"""Rewrites that move per-channel scales and shifts into the convolutions beside them.
+
+Each such step is a whole pass over memory. It also makes onnxruntime leave its blocked channel layout
+and enter it again, which costs two more.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import NodeProto, helper
+
+from tensorbind.dtypes import Array
+from tensorbind.graph.editing import Graph, attributes, edited, is_operator
+from tensorbind.graph.passes.convolution import Convolution, is_padded
+
+
+@dataclass(frozen=True)
+class Affine:
+    """`nodes` compute `source * scale + shift`, with one scale and one shift for each channel."""
+
+    nodes: tuple[NodeProto, ...]
+    source: str
+    scale: Array
+    shift: Array
+
+    @property
+    def result(self) -> str:
+        return str(self.nodes[-1].output[0])
+
+    def then(self, other: "Affine") -> "Affine":
+        shift = self.shift * other.scale + other.shift
+        return Affine(self.nodes + other.nodes, self.source, self.scale * other.scale, shift)
+
+    def as_node(self, graph: Graph, source: str, result: str) -> NodeProto:
+        zeros = np.zeros_like(self.scale)
+        # The variance and epsilon add up to exactly one.
+        operands = (self.scale, self.shift, zeros, zeros + 0.75)
+        inputs = [source, *(graph.store(values.astype(np.float32)) for values in operands)]
+        return helper.make_node("BatchNormalization", inputs, [result], epsilon=0.25)
+
+
+def fold_output_scales(graph: Graph) -> int:
+    """Fold the Mul, Div, Add, Sub and BatchNormalization nodes after a convolution into it."""
+    count = 0
+    for convolution in Convolution.find(graph, "Conv", "ConvTranspose"):
+        node, weights = convolution.node, convolution.weights
+        chain = _chain_after(graph, node.output[0], weights.ndim, len(convolution.bias))
+        if chain is None:
+            continue
+        along = [1] * weights.ndim
+        along[node.op_type == "ConvTranspose"] = -1
+        weights, bias = weights * chain.scale.reshape(along), convolution.bias * chain.scale + chain.shift
+        folded = convolution.rebuilt(graph, node.input[0], weights, bias, chain.result)
+        graph.replace([node, *chain.nodes], [folded])
+        count += 1
+    return count
+
+
+def fold_input_scales(graph: Graph) -> int:
+    """Fold the same nodes into the convolution that follows them, unless its padding would be shifted."""
+    count = 0
+    for convolution in Convolution.find(graph, "Conv"):
+        node, weights = convolution.node, convolution.weights
+        chain = _chain_before(graph, node.input[0])
+        if chain is None or graph.only_reader(chain.result) is not node:
+            continue
+        if convolution.is_padded and chain.shift.any():
+            continue
+        scale, shift = (_per_weight(convolution, values) for values in (chain.scale, chain.shift))
+        bias = convolution.bias + (weights * shift).reshape(len(weights), -1).sum(axis=1)
+        folded = convolution.rebuilt(graph, chain.source, weights * scale, bias, node.output[0])
+        graph.replace([*chain.nodes, node], [folded])
+        count += 1
+    return count
+
+
+def pool_before_scaling(graph: Graph) -> int:
+    """Move the same nodes behind an unpadded average, where there are fewer values."""
+    count = 0
+    for pooling in graph.find("AveragePool", "GlobalAveragePool"):
+        chain = _chain_before(graph, pooling.input[0])
+        if chain is None or graph.only_reader(chain.result) is not pooling:
+            continue
+        if is_padded(attributes(pooling)) or attributes(pooling).get("ceil_mode"):
+            continue
+        pooled = edited(pooling, [chain.source], graph.new_name())
+        graph.replace(
+            [*chain.nodes, pooling], [pooled, chain.as_node(graph, pooled.output[0], pooling.output[0])]
+        )
+        graph.forget_types()
+        count += 1
+    return count
+
+
+def merge_scales(graph: Graph) -> int:
+    """Make one BatchNormalization, which keeps the blocked layout, of the nodes that could not be folded."""
+    count = 0
+    for node in graph.find("Conv", "AveragePool", "GlobalAveragePool", "MaxPool"):
+        chain = _chain_before(graph, node.input[0])
+        if chain is not None and [step.op_type for step in chain.nodes] != ["BatchNormalization"]:
+            graph.replace(chain.nodes, [chain.as_node(graph, chain.source, chain.result)])
+            count += 1
+    return count
+
+
+def _per_weight(convolution: Convolution, values: Array) -> Array:
+    """One value for each input channel, arranged to multiply the weights."""
+    weights, groups = convolution.weights, convolution.groups
+    rows = np.repeat(values.reshape(groups, -1), len(weights) // groups, axis=0)
+    return rows.reshape(rows.shape + (1,) * (weights.ndim - 2))
+
+
+def _chain_after(graph: Graph, name: str, rank: int, channels: int) -> Affine | None:
+    chain = None
+    while step := _step(graph, graph.only_reader(name), rank, channels):
+        chain = chain.then(step) if chain else step
+        name = step.result
+    return chain
+
+
+def _chain_before(graph: Graph, name: str) -> Affine | None:
+    rank, channels = graph.rank_and_channels(name) or (0, 0)
+    if not channels:
+        return None
+    chain = None
+    while step := _step(graph, graph.producer(name), rank, channels):
+        # A step that broadcasts its source to more channels or axes does more than scale it.
+        if graph.rank_and_channels(step.source) != (rank, channels):
+            break
+        chain = step.then(chain) if chain else step
+        name = step.source
+        if graph.only_reader(name) is None:
+            break
+    return chain
+
+
+def _step(graph: Graph, node: NodeProto | None, rank: int, channels: int) -> Affine | None:
+    if node is None:
+        return None
+    if is_operator(node, "BatchNormalization"):
+        step = _normalization(graph, node, channels)
+    elif is_operator(node, "Mul", "Div", "Add", "Sub") and not node.attribute:
+        step = _arithmetic(graph, node, rank, channels)
+    else:
+        return None
+    return step if step and np.isfinite([step.scale, step.shift]).all() else None
+
+
+def _normalization(graph: Graph, node: NodeProto, channels: int) -> Affine | None:
+    operands = [graph.constant(name) for name in node.input[1:]]
+    known = [values.astype(np.float64) for values in operands if values is not None]
+    settings = attributes(node)
+    if [values.shape for values in known] != [(channels,)] * 4:
+        return None
+    if len(node.output) > 1 or settings.get("training_mode"):
+        return None
+    gain, offset, mean, variance = known
+    with np.errstate(all="ignore"):
+        scale = gain / np.sqrt(variance + settings.get("epsilon", 1e-5))
+        return Affine((node,), node.input[0], scale, offset - mean * scale)
+
+
+def _arithmetic(graph: Graph, node: NodeProto, rank: int, channels: int) -> Affine | None:
+    left, right = map(graph.constant, node.input)
+    constant, source = (left, node.input[1]) if right is None else (right, node.input[0])
+    if constant is None or constant.ndim > rank or (node.op_type == "Div" and right is None):
+        return None
+    shape = (1,) * (rank - constant.ndim) + constant.shape
+    if constant.size != shape[1] or shape[1] not in (1, channels):
+        return None
+    values = np.broadcast_to(constant.astype(np.float64).ravel(), channels)
+    ones, zeros = np.ones(channels), np.zeros(channels)
+    match node.op_type:
+        case "Mul":
+            return Affine((node,), source, values, zeros)
+        case "Div":
+            return Affine((node,), source, 1 / values, zeros) if values.all() else None
+        case "Sub" if right is None:
+            return Affine((node,), source, -ones, values)
+        case "Sub":
+            return Affine((node,), source, ones, -values)
+    return Affine((node,), source, ones, values)

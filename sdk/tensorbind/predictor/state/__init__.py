@@ -1,0 +1,1 @@
+"""Outputs that become the next run's inputs."""

@@ -1,0 +1,136 @@
+"""The `state` setting, matched with a model's inputs and outputs."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from tensorbind.config import State
+from tensorbind.errors import ConfigError, DataTypeError, ShapeError, suggestion
+from tensorbind.graph.specs import Dim, TensorSpec
+from tensorbind.tensor.convert import to_array
+from tensorbind.tensor.shapes import parse_shape
+
+_NAMES_A_LENGTH = re.compile("past|seq|len|time|cache", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Pair:
+    output: str
+    input: str
+    initial: tuple[Dim, ...]
+    """The first shape. A name takes the size of that axis in another input, and None the batch size."""
+    grows: int | None
+    fill: float
+    assumed_fixed: bool
+    """Whether the first shape rests on the state keeping its shape from run to run."""
+
+
+def find_pairs(
+    settings: Mapping[str, State], inputs: list[TensorSpec], outputs: list[TensorSpec]
+) -> list[Pair]:
+    """The pairs in the order of the settings. Raises ConfigError for any that cannot work."""
+    matched: dict[str, tuple[TensorSpec, TensorSpec, State]] = {}
+    for pattern, state in settings.items():
+        for output, fed in _matches(pattern, state, inputs, outputs):
+            if fed.name in matched or any(output is other for other, _, _ in matched.values()):
+                raise ConfigError(
+                    f"state: {output.name!r} or {fed.name!r} is in two pairs. Keep one of them."
+                )
+            matched[fed.name] = output, fed, state
+    others = [spec for spec in inputs if spec.name not in matched]
+    given = {dim for spec in others for dim in spec.shape or () if isinstance(dim, str)}
+    return [_pair(output, fed, state, given) for output, fed, state in matched.values()]
+
+
+def _matches(
+    pattern: str, state: State, inputs: list[TensorSpec], outputs: list[TensorSpec]
+) -> Iterator[tuple[TensorSpec, TensorSpec]]:
+    if pattern.count("*") != state.input.count("*"):
+        raise ConfigError(f"state: {pattern!r} and {state.input!r} must have the same number of '*'.")
+    expression = re.compile("(.*)".join(map(re.escape, pattern.split("*"))), re.DOTALL)
+    found = [(spec, match) for spec in outputs if (match := expression.fullmatch(spec.name))]
+    if not found:
+        names = [spec.name for spec in outputs]
+        swapped = any(expression.fullmatch(spec.name) for spec in inputs)
+        hint = (
+            "It names an input: write each pair as {output: input}."
+            if swapped
+            else suggestion(pattern, names)
+        )
+        raise ConfigError(f"state: the model has no output {pattern!r}. {hint}")
+    by_name = {spec.name: spec for spec in inputs}
+    for output, match in found:
+        name = "".join(map("".join, zip(state.input.split("*"), (*match.groups(), ""), strict=True)))
+        if name not in by_name:
+            raise ConfigError(
+                f"state: the model has no input {name!r} for output {output.name!r}. "
+                f"{suggestion(name, by_name)}"
+            )
+        yield output, by_name[name]
+
+
+def _pair(output: TensorSpec, fed: TensorSpec, state: State, given: set[str]) -> Pair:
+    subject = f"state: output {output.name!r} cannot feed input {fed.name!r}"
+    _check_match(output, fed, subject)
+    try:
+        to_array(state.fill, fed.dtype, f"state: fill of input {fed.name!r}")
+        if state.shape is not None:
+            fed.check_shape(parse_shape(state.shape, 1, subject), f"state: input {fed.name!r}")
+    except (DataTypeError, ShapeError) as error:
+        raise ConfigError(str(error)) from None
+    declared = fed.shape
+    if declared is None and state.shape is not None:
+        declared = [None] * len(state.shape)
+    long_form = f"Give it as {{{output.name!r}: {{'input': {fed.name!r}, 'shape': [...], 'grows': axis}}}}."
+    if fed.optional and state.shape is None:
+        raise ConfigError(
+            f"state: input {fed.name!r} has a default in the model, which the first state would not use. "
+            f"{long_form} Add 'fill', or call set_state()."
+        )
+    if declared is None:
+        raise ConfigError(f"state: the model does not declare the shape of input {fed.name!r}. {long_form}")
+    open_axes = [axis for axis, dim in enumerate(declared) if not isinstance(dim, int) and dim not in given]
+    grows = _growing_axis(state, declared, output.shape, open_axes, subject)
+    if state.shape is not None:
+        return Pair(output.name, fed.name, state.shape, grows, state.fill, assumed_fixed=False)
+    batch_axes = [axis for axis in open_axes if axis != grows]
+    if len(batch_axes) > 1:
+        raise ConfigError(
+            f"state: the first shape of input {fed.name!r} does not follow from {fed.shape_text}. {long_form}"
+        )
+    initial = [
+        0 if axis == grows else None if axis in batch_axes else dim for axis, dim in enumerate(declared)
+    ]
+    return Pair(output.name, fed.name, tuple(initial), grows, state.fill, assumed_fixed=grows is None)
+
+
+def _check_match(output: TensorSpec, fed: TensorSpec, subject: str) -> None:
+    if not output.is_bindable or not fed.is_bindable or output.optional:
+        raise ConfigError(f"{subject}: only tensors of numbers can be state. Feed this one back by hand.")
+    if output.dtype is not fed.dtype:
+        raise ConfigError(f"{subject}: one is {output.dtype} and the other {fed.dtype}. Check the pair.")
+    if output.shape is not None and fed.shape is not None:
+        sizes = zip(output.shape, fed.shape, strict=False)
+        differ = any(type(a) is int and type(b) is int and a != b for a, b in sizes)
+        if differ or len(output.shape) != len(fed.shape):
+            raise ConfigError(
+                f"{subject}: one is {output.shape_text} and the other {fed.shape_text}. Check the pair."
+            )
+
+
+def _growing_axis(
+    state: State, declared: list[Dim], result: list[Dim] | None, open_axes: list[int], subject: str
+) -> int | None:
+    if state.grows is not None:
+        if not -len(declared) <= state.grows < len(declared) or isinstance(declared[state.grows], int):
+            raise ConfigError(f"{subject}: axis {state.grows} of {declared} cannot grow. Correct `grows`.")
+        return state.grows % len(declared)
+    growing = [
+        axis
+        for axis in open_axes
+        if isinstance(name := declared[axis], str)
+        and "batch" not in name.lower()
+        and (after := result[axis] if result else None) != name
+        and (after is not None or _NAMES_A_LENGTH.search(name))
+    ]
+    return growing[0] if len(growing) == 1 else None

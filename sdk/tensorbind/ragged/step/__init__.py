@@ -1,0 +1,1 @@
+"""The step around a run that pads packed sequences and unpads the results."""
