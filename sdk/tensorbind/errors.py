@@ -105,6 +105,13 @@ class MissingDependencyError(TensorbindError, ImportError):
     """An optional package is needed and not installed."""
 
 
+def about_sequence(kind: type[TensorbindError], index: int, problem: str) -> TensorbindError:
+    """An error that reads "Sequence `index``problem`". A caller that numbers them otherwise can reword it."""
+    error = kind(f"Sequence {index}{problem}")
+    vars(error)["sequence"] = int(index), problem
+    return error
+
+
 def suggestion(name: object, known: Iterable[str]) -> str:
     """The end of an unknown-name message: the closest of `known`, then the first twenty of them."""
     names = list(known)

@@ -1,10 +1,10 @@
 """What the Config's settings do at load."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
-import time
 
 import numpy as np
 import onnx
@@ -130,11 +130,12 @@ def test_the_optimised_model_is_cached_and_rebuilt_if_damaged(tmp_path, loads):
 def test_the_cache_follows_the_model_and_its_external_weights(tmp_path):
     for value in 1, 2:
         path = save_with_external_data(tmp_path / "model", value)
+        for file in path.parent.iterdir():
+            os.utime(file, ns=(0, 0))
         for _ in range(2):
             assert (
                 first_value(tb.create_predictor(tb.Config(path, optimized_cache=tmp_path / "cache"))) == value
             )
-        time.sleep(0.02)
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(tmp_path):

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 
 from tensorbind.graph.editing import Graph
-from tensorbind.tools.rewrite import REWRITES
+from tensorbind.graph.rewriting import PASSES
 from tests.support import graphs
 
 
@@ -40,7 +40,7 @@ def operators(model):
 
 def unchecked(model):
     graph = Graph(model)
-    for step in REWRITES.values():
+    for step in PASSES.values():
         step(graph)
     return graph.to_model()
 

@@ -4,7 +4,9 @@ import pytest
 
 from tensorbind.errors import ModelError
 from tensorbind.graph.passes.convolution import Convolution
-from tensorbind.tools.rewrite import REWRITES, difference, rewrite
+from tensorbind.graph.rewriting import PASSES
+from tensorbind.graph.verification import first_mismatch
+from tensorbind.tools.rewrite import rewrite
 from tests.rewrite.models import assert_equivalent, build, operators
 
 SCALED = "c = Conv(x, w1) y = Mul(c, each)"
@@ -42,7 +44,7 @@ def test_a_model_with_nothing_to_rewrite_comes_back_as_it_is():
 @pytest.mark.parametrize(("faulty", "reason"), [(nudge_the_weights, "is off by"), (break_the_graph, "fails")])
 def test_a_faulty_rewrite_is_left_out_and_the_others_are_kept(faulty, reason):
     model = build(SCALED)
-    result = rewrite(model, rewrites={"faulty": faulty, **REWRITES})
+    result = rewrite(model, rewrites={"faulty": faulty, **PASSES})
     assert list(result.applied) == ["fold_output_scales"]
     assert reason in result.rejected["faulty"]
     assert_equivalent(model, result.model)
@@ -73,12 +75,12 @@ def test_external_weights_are_refused(tmp_path):
     ("found", "problem"),
     [
         (np.float32([1, np.inf]), None),
-        (np.float32([np.nan, np.inf]), "is off by nan"),
+        (np.float32([np.nan, np.inf]), "other infinite or NaN"),
         (np.float32([1, 5]), "other infinite"),
         (np.float64([1, np.inf]), "is float64"),
         (np.float32([[1, np.inf]]), "[1, 2], not"),
     ],
 )
 def test_differences_in_shape_type_and_special_values_count(found, problem):
-    result = difference([{"y": np.float32([1, np.inf])}], [{"y": found}], 1e-4)
+    result = first_mismatch([{"y": np.float32([1, np.inf])}], [{"y": found}], 1e-4)
     assert result is None if problem is None else problem in result

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from tensorbind.errors import RunError
-from tensorbind.tools.rewrite import FOR_FEW_CORES, rewrite
+from tensorbind.graph.rewriting import FOR_FEW_CORES
+from tensorbind.tools.rewrite import rewrite
 from tests.rewrite.models import assert_equivalent, build, operators
 from tests.support import graphs
 

@@ -184,7 +184,7 @@ def test_a_stream_answers_in_order_and_outlives_a_failure(server):
 
 def test_classification_gives_the_best_scores_with_their_labels(serve, protocol):
     config = 'max_batch_size: 8 output { name: "y" dims: 4 label_filename: "labels.txt" }'
-    labels = "ant\r\nbee\r\ncafé\r\n".encode("cp1252")
+    labels = "ant\r\nbee\r\ncafé\r\n".encode("utf-16")
     server = serve({"m/1/model.onnx": zoo.scale(), "m/config.pbtxt": config, "m/labels.txt": labels})
     with Client(protocol, server) as client:
         inputs = client.inputs({"x": np.array([[1, 0, 3, 2], [5, 5, np.nan, 0]], np.float32)})

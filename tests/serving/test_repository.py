@@ -71,7 +71,7 @@ def test_the_version_policy_picks_the_folders(serve, policy, served):
     assert factor(server) == served[-1]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32-be"])
 def test_a_triton_configuration_is_followed_however_it_was_saved(serve, caplog, encoding):
     config = TRITON_CONFIG.replace("\n", "\r\n").encode(encoding)
     with Client("http", serve({"m/1/model.onnx": zoo.scale(), "m/config.pbtxt": config})) as client:

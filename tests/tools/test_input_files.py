@@ -104,7 +104,7 @@ def test_what_editors_spreadsheets_and_pandas_write(name, content):
         ("a.csv", "0,1,2,3\n1.5,2.0,3.0,4.0\n", "column numbers that pandas writes"),
         ("a.csv", "1,234;2;3;4\n", "decimals or thousands"),
         ("a.csv", "1.234;2,5;3;4\n", "has a point"),
-        ("a.csv", "é,b,c,d\n1,2,3,4".encode("cp1252"), "not UTF-8"),
+        ("a.csv", "é,b,c,d\n1,2,3,4".encode("cp1252"), "Save it as UTF-8"),
     ],
     ids=lambda value: str(value)[:30],
 )

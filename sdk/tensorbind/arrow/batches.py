@@ -1,7 +1,6 @@
 """BatchPredictor: a model as a function over Arrow record batches."""
 
 import os
-import re
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -151,14 +150,14 @@ class BatchPredictor:
 
 def _with_real_row(error: Exception, first_row: int, rows: Array, schema: pa.Schema) -> Exception:
     """The predictor counts the rows of one run, which starts part-way and leaves out null rows."""
-    named = re.match(r"Sequence (\d+)", str(error))
+    named = getattr(error, "sequence", None)
     inner = [getattr(kind, "value_type", None) for kind in schema.types]
     nested = any(
         kind is not None and (pa.types.is_list(kind) or pa.types.is_large_list(kind)) for kind in inner
     )
     if named is None or nested:
         return type(error)(f"{error} Rows and sequences are counted from row {first_row}, without null rows.")
-    return type(error)(f"Row {first_row + rows[int(named[1])]}{str(error)[named.end() :]}")
+    return type(error)(f"Row {first_row + rows[named[0]]}{named[1]}")
 
 
 def _extended(schema: pa.Schema, columns: Columns, kinds: list[pa.DataType]) -> pa.Schema:

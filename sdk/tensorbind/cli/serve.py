@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from tensorbind.errors import ArgumentError
+from tensorbind.text import decode
 
 
 def _option(name: str, metavar: str | None, description: str) -> Any:
@@ -101,9 +102,7 @@ def serve(
 def _token(file: Path | None) -> str | None:
     if file is None:
         return os.environ.get("TENSORBIND_TOKEN")
-    from tensorbind.serving.text_files import decoded_text
-
-    return decoded_text(file.read_bytes())
+    return decode(file.read_bytes(), f"The token file {str(file)!r}")
 
 
 def _limit(setting: str) -> tuple[str, str]:

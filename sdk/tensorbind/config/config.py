@@ -103,6 +103,11 @@ class Config(Settings):
         """
         from tensorbind.config import files
 
+        if isinstance(self.model, bytes):
+            raise ConfigError(
+                "A Config whose model is in bytes cannot be written to a file. "
+                "Save the model, then write config.replace(model=its_path)."
+            )
         files.save(self, path)
 
     @field_validator("model", mode="before")

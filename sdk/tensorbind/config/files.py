@@ -3,16 +3,14 @@
 import os
 import stat
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from tensorbind.cache import replacing
 from tensorbind.config import formats
 from tensorbind.config.base import FORMAT_VERSION, Settings, brief, check_version, config_errors
 from tensorbind.config.formats import MAX_DEPTH, MAX_VALUES
 from tensorbind.errors import ConfigError
-
-if TYPE_CHECKING:
-    from tensorbind.config.config import Config
+from tensorbind.text import decode
 
 S = TypeVar("S", bound=Settings)
 
@@ -50,15 +48,10 @@ def load(kind: type[S], path: str | os.PathLike[str]) -> S:
         return super(Settings, kind).model_validate(values, context={"folder": file.parent})
 
 
-def save(config: "Config", path: str | os.PathLike[str]) -> None:
+def save(config: Settings, path: str | os.PathLike[str]) -> None:
     """Write the file whole, or leave what was there."""
     file = _absolute(path)
     write = _format_of(file).write
-    if isinstance(config.model, bytes):
-        raise ConfigError(
-            "A Config whose model is in bytes cannot be written to a file. "
-            "Save the model, then write config.replace(model=its_path)."
-        )
     try:
         data = write({"version": FORMAT_VERSION} | _stored(config, file.parent)).encode()
     except UnicodeEncodeError as error:
@@ -104,11 +97,7 @@ def _read(file: Path, source: str) -> str:
         raise ConfigError(f"{source} cannot be read: {error.strerror}. Check the path.") from None
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{source} is over the limit of {MAX_BYTES // 1024} KiB. Is it the right file?")
-    try:
-        return formats.decode(data)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{source} is not Unicode text at line {line}. Save it as UTF-8.") from None
+    return decode(data, source, ConfigError)
 
 
 def _check_extent(values: object) -> None:

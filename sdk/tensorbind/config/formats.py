@@ -1,6 +1,5 @@
 """TOML, JSON and YAML, between text and built-in values. Each library is imported when it is needed."""
 
-import io
 import json
 import re
 from collections.abc import Callable, Iterable
@@ -46,11 +45,6 @@ class Format:
     name: str
     parse: Callable[[str], Any]
     write: Callable[[dict[str, Any]], str]
-
-
-def decode(data: bytes) -> str:
-    """UTF-8, -16 or -32, with or without a byte-order mark, and with any line ends."""
-    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
 
 
 def _refusal(reason: object, text: str) -> FormatError:

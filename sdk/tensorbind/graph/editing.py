@@ -8,13 +8,14 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import onnx
-from onnx import NodeProto, helper, numpy_helper
+from onnx import NodeProto, numpy_helper
 
 from tensorbind.dtypes import Array
+from tensorbind.graph.shapes import inferred_types
+from tensorbind.graph.walking import operator_name, opset_of, subgraphs
 
 
 class Graph:
@@ -25,7 +26,7 @@ class Graph:
         self._model.CopyFrom(model)
         graph = self._model.graph
         self.nodes = list(graph.node)
-        self.opset = next((entry.version for entry in model.opset_import if is_standard(entry)), 0)
+        self.opset = opset_of(model)
         self._stored = {tensor.name: tensor for tensor in graph.initializer}
         self._inputs = {value.name for value in graph.input}
         self._kept = {value.name for value in graph.output} | set(_names_in_bodies(self.nodes))
@@ -138,21 +139,8 @@ class Graph:
             self._readers[name].append(node)
 
 
-def inferred_types(model: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
-    graph = onnx.shape_inference.infer_shapes(model).graph
-    return {value.name: value.type for value in (*graph.input, *graph.value_info, *graph.output)}
-
-
-def is_standard(entry: NodeProto | onnx.OperatorSetIdProto) -> bool:
-    return entry.domain in ("", "ai.onnx")
-
-
 def is_operator(node: NodeProto | None, *operators: str) -> bool:
-    return node is not None and node.op_type in operators and is_standard(node)
-
-
-def attributes(node: NodeProto) -> dict[str, Any]:
-    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+    return node is not None and operator_name(node) in operators
 
 
 def edited(node: NodeProto, inputs: Sequence[str], output: str | None = None) -> NodeProto:
@@ -165,20 +153,12 @@ def edited(node: NodeProto, inputs: Sequence[str], output: str | None = None) ->
     return copy
 
 
-def bodies(node: NodeProto) -> list[onnx.GraphProto]:
-    """The graphs that `node` holds as attributes."""
-    single = [attribute.g for attribute in node.attribute if attribute.HasField("g")]
-    return single + [graph for attribute in node.attribute for graph in attribute.graphs]
-
-
 def _names(nodes: Iterable[NodeProto]) -> Iterator[str]:
     for node in nodes:
         yield from filter(None, (*node.input, *node.output))
 
 
 def _names_in_bodies(nodes: Iterable[NodeProto]) -> Iterator[str]:
-    for node in nodes:
-        for body in bodies(node):
-            yield from (value.name for value in body.output)
-            yield from _names(body.node)
-            yield from _names_in_bodies(body.node)
+    for body in subgraphs(nodes):
+        yield from (value.name for value in body.output)
+        yield from _names(body.node)

@@ -10,6 +10,8 @@ import onnx
 from onnx import defs, helper, shape_inference
 from onnx.checker import ValidationError
 
+from tensorbind.graph.walking import attributes_of
+
 _LARGEST_KEPT_CONSTANT = 64
 
 
@@ -23,8 +25,10 @@ Elements: TypeAlias = list[Any]
 """A small tensor, flat. Each element is a number, Mark.BATCH, or None for any other unknown."""
 
 
-def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
-    return {item.name: helper.get_attribute_value(item) for item in node.attribute}
+def inferred_types(model: onnx.ModelProto, *, from_values: bool = False) -> dict[str, onnx.TypeProto]:
+    """The types that ONNX infers for a whole model, with the names of axes. It believes what is declared."""
+    graph = shape_inference.infer_shapes(model, data_prop=from_values).graph
+    return {value.name: value.type for value in (*graph.input, *graph.value_info, *graph.output)}
 
 
 def _domain(name: str) -> str:

@@ -1,6 +1,7 @@
 """What a model says about its inputs and outputs."""
 
 import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -76,14 +77,36 @@ def spec_of(argument: Any, *, is_scalar: bool, optional: bool = False) -> Tensor
         kind: Kind = "sequence" if "seq(" in argument.type.split("map(")[0] else "map"
         return TensorSpec(argument.name, None, None, kind, optional)
     kind = _KINDS.get(parts["kind"], "map")
-    shape = [_dim(dim) for dim in argument.shape]
+    shape = [declared_dim(dim) for dim in argument.shape]
     known = kind == "tensor" and (shape or is_scalar)
     return TensorSpec(
         argument.name, _ELEMENTS.get(parts["element"]), shape if known else None, kind, optional
     )
 
 
-def _dim(declared: Dim) -> Dim:
+def declared_dim(declared: Dim) -> Dim:
     if isinstance(declared, int):
         return declared if declared >= 0 else None
     return None if declared in ("", "?") or re.fullmatch(r"-\d+", declared or "") else declared
+
+
+def named_axes(specs: Iterable[TensorSpec]) -> dict[str, tuple[str, int]]:
+    """For each name of an axis, the first tensor that has it, and which axis that is."""
+    found: dict[str, tuple[str, int]] = {}
+    for spec in specs:
+        for axis, dim in enumerate(spec.shape or ()):
+            if isinstance(dim, str):
+                found.setdefault(dim, (spec.name, axis))
+    return found
+
+
+def named_sizes(specs: Iterable[TensorSpec], shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
+    """The size of each named axis, where a tensor that has it is among `shapes`."""
+    given = [spec for spec in specs if len(shapes.get(spec.name, ())) == len(spec.shape or ())]
+    return {dim: shapes[name][axis] for dim, (name, axis) in named_axes(given).items()}
+
+
+def resolve_axes(dims: Sequence[Dim], named: Mapping[str, int], free: Sequence[int]) -> Shape:
+    """Sizes for declared axes. One that is neither fixed nor in `named` takes its size from `free`."""
+    pairs = zip(dims, free, strict=True)
+    return tuple(dim if isinstance(dim, int) else named.get(dim or "", size) for dim, size in pairs)

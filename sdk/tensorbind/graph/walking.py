@@ -2,6 +2,7 @@
 
 import graphlib
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import onnx
 
@@ -24,6 +25,21 @@ def all_graphs(model: onnx.ModelProto) -> list[onnx.GraphProto]:
 def all_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
     in_functions = [node for function in model.functions for node in function.node]
     return [node for graph in all_graphs(model) for node in graph.node] + in_functions
+
+
+def all_tensors(message: Any) -> Iterator[onnx.TensorProto]:
+    """Every tensor below a model or a part of one. protobuf's parser has already limited the depth."""
+    if message.DESCRIPTOR.name == "TensorProto":
+        yield message
+        return
+    for field, value in message.ListFields():
+        if field.message_type is not None and field.message_type.name != "ValueInfoProto":
+            for child in [value] if hasattr(value, "DESCRIPTOR") else value:
+                yield from all_tensors(child)
+
+
+def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
+    return {item.name: onnx.helper.get_attribute_value(item) for item in node.attribute}
 
 
 def in_order(graph: onnx.GraphProto) -> None:

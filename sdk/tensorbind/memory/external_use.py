@@ -1,12 +1,12 @@
 """Device memory of ours that another library is using."""
 
-import os
 import weakref
 from collections.abc import Callable
 from functools import partial
 
 from tensorbind.memory.cuda.stream import DeviceFence, Fence, Stream
 from tensorbind.memory.storage import Storage
+from tensorbind.process import Process, this_process
 
 
 class ExternalUse:
@@ -23,11 +23,11 @@ class ExternalUse:
         fence = partial(DeviceFence, consumer.device) if lasting is None else partial(Fence, lasting)
         storage.external_users[id(self)] = lambda ours: ours.wait_for(fence())
         # This keeps the Storage out of any cycle that this object dies in. See Note [Cycles].
-        weakref.finalize(self, _end, storage, fence, id(self), os.getpid()).atexit = False
+        weakref.finalize(self, _end, storage, fence, id(self), this_process()).atexit = False
 
 
-def _end(storage: Storage, new_fence: Callable[[], Fence], key: int, pid: int) -> None:
-    if pid == os.getpid():
+def _end(storage: Storage, new_fence: Callable[[], Fence], key: int, process: Process) -> None:
+    if not process.forked:
         fences, last = storage.fences, new_fence()
         covers_all = isinstance(last, DeviceFence)
         earlier = [

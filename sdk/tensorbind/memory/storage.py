@@ -4,7 +4,6 @@ Note [Holding]. Whatever can reach the bytes holds the Storage, which holds the 
 when its last user goes, and the Storage's reference count tells whether anybody else can see it.
 """
 
-import os
 import weakref
 from collections.abc import Callable
 
@@ -15,6 +14,7 @@ from tensorbind.errors import OutOfMemoryError
 from tensorbind.memory.cuda.allocator import allocator_for
 from tensorbind.memory.cuda.stream import Fence, Stream, utility_stream, wait_for_all
 from tensorbind.place import CPU, Place
+from tensorbind.process import Process, this_process
 
 _HOST_ALIGNMENT = 64
 
@@ -137,11 +137,11 @@ class _Foreign:
     def __init__(self, kept: object, fences: set[Fence], release: Callable[[], object] | None = None) -> None:
         self._kept = kept
         # See Note [Cycles].
-        weakref.finalize(self, _release_when_idle, release, fences, os.getpid()).atexit = False
+        weakref.finalize(self, _release_when_idle, release, fences, this_process()).atexit = False
 
 
-def _release_when_idle(release: Callable[[], object] | None, fences: set[Fence], pid: int) -> None:
-    if pid == os.getpid():  # A forked child's copy of the object does not own the memory.
+def _release_when_idle(release: Callable[[], object] | None, fences: set[Fence], process: Process) -> None:
+    if not process.forked:  # A forked child's copy of the object does not own the memory.
         wait_for_all(fences)
         if release is not None:
             release()

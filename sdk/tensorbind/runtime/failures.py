@@ -1,6 +1,8 @@
 """onnxruntime's error text as our errors. A bound run raises a bare RuntimeError for everything."""
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
 from tensorbind.errors import DeviceError, DeviceOutOfMemoryError, OutOfMemoryError, RunError, TensorbindError
 from tensorbind.memory.cuda.context import driver
@@ -61,8 +63,11 @@ def device_failure(message: str, place: Place) -> DeviceError | None:
     return None
 
 
-def run_failure(error: Exception, place: Place, shapes: dict[str, tuple[int, ...]]) -> TensorbindError:
-    """What to raise for a run that failed on inputs of these shapes."""
+def run_failure(error: Exception, place: Place, feeds: Mapping[str, Any]) -> TensorbindError:
+    """What to raise for a run that failed on these inputs."""
+    if isinstance(error, TensorbindError):
+        return error
+    shapes = {name: value.shape for name, value in feeds.items() if hasattr(value, "shape")}
     message = str(error)
     listed = ", ".join(f"{name!r} {list(shape)}" for name, shape in list(shapes.items())[:8])
     given = f" The inputs were {listed or 'none'}."

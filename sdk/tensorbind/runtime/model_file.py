@@ -26,14 +26,13 @@ def scalar_names(model: Path | bytes) -> set[str]:
 
 def in_float16(model: Path | bytes, folder: Path | None) -> bytes:
     """A copy of the model that computes in float16 between inputs and outputs of the original types."""
-    import onnx
     from onnxruntime.transformers.float16 import convert_float_to_float16
     from onnxruntime.transformers.onnx_model import OnnxModel
 
+    from tensorbind.graph.reading import parse_model
+
     try:
-        proto = onnx.load_model_from_string(model if isinstance(model, bytes) else model.read_bytes())
-        if folder is not None:
-            onnx.load_external_data_for_model(proto, str(folder))
+        proto = parse_model(model, folder)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # One for each weight that is rounded to float16's range.
             proto = convert_float_to_float16(proto, keep_io_types=True)

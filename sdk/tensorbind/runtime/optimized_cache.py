@@ -1,16 +1,14 @@
 """Optimised models, kept so that the next load skips the optimisation."""
 
-import hashlib
 import json
 import platform
 import shutil
-import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tensorbind.cache import cache_root
+from tensorbind.cache import Store, cache_root, digest
 from tensorbind.config import Config
 from tensorbind.memory.cuda.context import driver
 from tensorbind.place import Place
@@ -26,16 +24,17 @@ class OptimizedCache:
 
     def __init__(self, config: Config, place: Place, data_folder: Path | None) -> None:
         chosen = config.optimized_cache
-        self._root = chosen if isinstance(chosen, Path) else cache_root() / "optimized"
-        self._entry = self._root / _key(config, place)
+        self._store = Store(chosen if isinstance(chosen, Path) else cache_root() / "optimized")
+        self._key = _key(config, place)
+        self._entry = self._store.folder / self._key
         self._model = config.model
         self._data_folder = data_folder or Path()
 
     def load(self, options: Any, load: Callable[[Path, Any], LoadedModel]) -> LoadedModel | None:
         """The cached model, or None if there is none that is whole and current."""
         try:
-            manifest = json.loads((self._entry / _MANIFEST).read_bytes())
-            if manifest == self._describe(self._entry, list(manifest["sources"])):
+            manifest = self._store.record(f"{self._key}/{_MANIFEST}")
+            if manifest == {"files": _stamps(self._entry), "sources": self._digests(manifest["sources"])}:
                 options.graph_optimization_level = ort().GraphOptimizationLevel.ORT_DISABLE_ALL
                 return load(self._entry / _MODEL, options)
         except Exception:  # Whatever is wrong with it, the original model is the cure.
@@ -45,48 +44,34 @@ class OptimizedCache:
 
     def fill(self, options: Any, load: Callable[[Any], LoadedModel]) -> LoadedModel | None:
         """Load the original and keep its optimised form. None if that fails: the cache is never needed."""
-        try:
-            self._root.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self._root, prefix=".partial-") as scratch:
-                folder = Path(scratch) / "entry"
-                folder.mkdir()
-                options.optimized_model_filepath = str(folder / _MODEL)
-                options.add_session_config_entry(
-                    "session.optimized_model_external_initializers_file_name", _WEIGHTS
-                )
-                loaded = load(options)
-                manifest = self._describe(folder, external_files(self._model))
-                (folder / _MANIFEST).write_text(json.dumps(manifest))
-                with suppress(OSError):  # Another process got there first.
-                    folder.rename(self._entry)
-                return loaded
-        except Exception:
-            return None
+        loaded = None
+        # It also fails if another process got there first, and then the model is loaded all the same.
+        with suppress(Exception), self._store.writing(self._key) as folder:
+            folder.mkdir()
+            options.optimized_model_filepath = str(folder / _MODEL)
+            options.add_session_config_entry(
+                "session.optimized_model_external_initializers_file_name", _WEIGHTS
+            )
+            sources = self._digests(external_files(self._model))
+            loaded = load(options)
+            (folder / _MANIFEST).write_text(json.dumps({"files": _stamps(folder), "sources": sources}))
+        return loaded
 
-    def _describe(self, folder: Path, sources: list[str]) -> dict[str, Any]:
-        own = [name for name in (_MODEL, _WEIGHTS) if (folder / name).exists()]
-        return {
-            "files": {name: _stamp(folder / name) for name in own},
-            "sources": {name: _stamp(self._data_folder / name) for name in sources},
-        }
+    def _digests(self, sources: Iterable[str]) -> dict[str, str]:
+        """By content, since weights can change and keep their size and time stamp."""
+        return {name: digest(self._data_folder / name) for name in sources}
 
 
-def _stamp(path: Path) -> list[int]:
-    status = path.stat()
-    return [status.st_size, status.st_mtime_ns, status.st_ino]
+def _stamps(folder: Path) -> dict[str, list[int]]:
+    statuses = {name: (folder / name).stat() for name in (_MODEL, _WEIGHTS) if (folder / name).exists()}
+    return {name: [status.st_size, status.st_mtime_ns, status.st_ino] for name, status in statuses.items()}
 
 
 def _key(config: Config, place: Place) -> str:
-    if isinstance(config.model, bytes):
-        digest = hashlib.sha256(config.model)
-    else:
-        with config.model.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256")
     card = driver().device_name(place.device_id) if place.is_cuda else None
     gpu_settings = (config.cuda.nhwc, config.cuda.float16) if place.is_cuda else None
     facts = (version(), config.optimization, config.custom_ops, card, gpu_settings, _instruction_set())
-    digest.update(repr(facts).encode())
-    return digest.hexdigest()[:32]
+    return digest(repr((digest(config.model), facts)).encode())[:32]
 
 
 def _instruction_set() -> str:

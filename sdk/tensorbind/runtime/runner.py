@@ -205,10 +205,7 @@ class Runner:
                     raise self._failure(error, feeds) from None
 
     def _failure(self, error: Exception, feeds: Values) -> TensorbindError:
-        if isinstance(error, TensorbindError):
-            return error
-        shapes = {name: value.shape for name, value in feeds.items() if hasattr(value, "shape")}
-        return run_failure(error, self.session.place, shapes)
+        return run_failure(error, self.session.place, feeds)
 
     def _run_copying(self, feeds: Values) -> Values:
         """Strings, sequences, maps and optional outputs cannot be bound, so all goes through host objects."""

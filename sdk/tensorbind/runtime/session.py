@@ -3,7 +3,6 @@
 import ctypes
 import itertools
 import logging
-import os
 import sys
 import threading
 import weakref
@@ -16,6 +15,7 @@ from tensorbind.graph.specs import spec_of
 from tensorbind.memory.cuda.allocator import trim_caches
 from tensorbind.memory.cuda.stream import Stream
 from tensorbind.place import CPU, Place
+from tensorbind.process import after_fork
 from tensorbind.runtime import loading, model_file, options
 from tensorbind.runtime.cuda import readiness
 from tensorbind.runtime.cuda.graphs import CudaGraphCache
@@ -171,5 +171,4 @@ def _abandon_inherited_sessions() -> None:
     _sessions.clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_abandon_inherited_sessions)
+after_fork(_abandon_inherited_sessions)

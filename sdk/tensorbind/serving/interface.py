@@ -15,7 +15,7 @@ from tensorbind.serving.logs import log
 from tensorbind.serving.protocol.tensors import DATATYPES, WIRE_NAMES, Shape
 from tensorbind.serving.repository.model_config import inside
 from tensorbind.serving.repository.plan import Plan
-from tensorbind.serving.text_files import decoded_text
+from tensorbind.text import decode
 
 LOD_SUFFIX = ".lod"
 _TYPE_NAMES = ("", *DATATYPES)
@@ -196,4 +196,4 @@ def _labels(path: Path) -> tuple[str, ...]:
         data = path.read_bytes()
     except OSError as error:
         raise ConfigError(f"label_filename {path.name!r} cannot be read: {error.strerror}.") from None
-    return tuple(decoded_text(data).splitlines())
+    return tuple(decode(data, f"label_filename {path.name!r}", ConfigError).splitlines())

@@ -9,6 +9,7 @@ import numpy as np
 from tensorbind.config.base import brief
 from tensorbind.dtypes import Array
 from tensorbind.errors import ConfigError, DeviceError, TensorbindError, suggestion
+from tensorbind.graph.inputs import guess_shapes, random_values, zeros
 from tensorbind.graph.specs import TensorSpec
 from tensorbind.predictor import Predictor
 from tensorbind.serving.interface import Interface, reshaped
@@ -49,7 +50,7 @@ def _warm_up_by_guess(predictor: Predictor, model: str, interface: Interface) ->
     specs = [spec for spec in predictor.input_specs() if spec.name in interface.required]
     cause = ""
     for size in _GUESSED_SIZES:
-        shapes = {spec.name: _guessed_shape(spec, size) for spec in specs}
+        shapes = guess_shapes(specs, {}, size, last_axes=3)
         if size > 1 and any(math.prod(shape) > _LARGEST_GUESS for shape in shapes.values()):
             break
         try:
@@ -62,12 +63,6 @@ def _warm_up_by_guess(predictor: Predictor, model: str, interface: Interface) ->
     log(logging.WARNING, "no warm-up; add model_warmup to config.pbtxt", model=model, cause=cause)
 
 
-def _guessed_shape(spec: TensorSpec, size: int) -> list[int]:
-    """One row, or one sequence, with `size` on every other free axis."""
-    dims = enumerate([None] if spec.shape is None else spec.shape)
-    return [dim if isinstance(dim, int) else size if axis or spec.ragged else 1 for axis, dim in dims]
-
-
 def _input(name: str, entry: Any, sample: Any, plan: Plan, interface: Interface, limits: Limits) -> Array:
     port = interface.inputs.get(name)
     if port is None or port.lod_of:
@@ -75,15 +70,15 @@ def _input(name: str, entry: Any, sample: Any, plan: Plan, interface: Interface,
             f"model_warmup has the unknown input {brief(name)}. {suggestion(name, interface.inputs)}"
         )
     shape = tensors.checked_shape(name, port.datatype, entry.dims, limits)
-    dtype = tensors.DATATYPES[port.datatype].dtype
+    dtype = tensors.DATATYPES[port.datatype]
     if entry.input_data_file:
         file = inside(plan.folder / "warmup", entry.input_data_file, "input_data_file")
         array = tensors.from_binary(name, port.datatype, shape, file.read_bytes())
     elif entry.random_data and "FP" in port.datatype:
-        array = np.random.default_rng(0).random(shape).astype(dtype)
+        array = random_values(TensorSpec("", dtype, None), shape, np.random.default_rng(0))
     else:
         # Random integers would be indices out of range.
-        array = np.full(shape, "" if dtype.hasobject else 0, dtype)
+        array = zeros(dtype, shape)
     if interface.max_batch_size:
         shape = tensors.checked_shape(name, port.datatype, (sample.batch_size or 1, *shape), limits)
         array = np.broadcast_to(array, shape)

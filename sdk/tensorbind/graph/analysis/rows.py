@@ -6,13 +6,16 @@ node. A node with no rule ends the proof, so a mistake by omission costs speed a
 """
 
 import math
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import onnx
 
-from tensorbind.graph.shapes import GraphShapes, Mark, attributes_of
-from tensorbind.graph.walking import names
+from tensorbind.graph.outline import RANDOM_OPERATORS
+from tensorbind.graph.reading import required_inputs
+from tensorbind.graph.shapes import GraphShapes, Mark
+from tensorbind.graph.walking import attributes_of, names, subgraphs
 
 _BROADCASTING = names(
     "Abs Acos Acosh Add And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast "
@@ -36,31 +39,37 @@ _ALONG_AN_AXIS = {
     **dict.fromkeys(("Softmax", "LogSoftmax", "Hardmax", "LpNormalization", "TopK"), -1),
     **dict.fromkeys(("ArgMax", "ArgMin", "Split", "Gather"), 0),
 }
-_RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 
 def row_obstacle(model: onnx.ModelProto) -> str | None:
     """Why the rows are not known to be independent, or None if they are."""
-    rows = {value.name for value in model.graph.input} - {tensor.name for tensor in model.graph.initializer}
-    graph = GraphShapes(model)
-    for name in sorted(rows):
-        shape = graph.shape(name)
-        if not shape or shape[0] is not None:
-            return f"input {name!r} has no free first axis"
-    for node in model.graph.node:
-        from_rows = [name in rows for name in node.input]
-        graph.visit(node, any(from_rows))
-        if not _is_safe(graph, node, from_rows):
-            return f"its {node.op_type} node may mix rows"
-        if any(from_rows) and node.op_type != "Shape":
-            rows.update(filter(None, node.output))
+    inputs = required_inputs(model)
+    for spec in sorted(inputs, key=lambda spec: spec.name):
+        if not spec.shape or isinstance(spec.shape[0], int):
+            return f"input {spec.name!r} has no free first axis"
+    rows = {spec.name for spec in inputs}
+    for node in trace_rows(model, rows):
+        return f"its {node.op_type} node may mix rows"
     return next(
         (f"output {out.name!r} has no rows" for out in model.graph.output if out.name not in rows), None
     )
 
 
+def trace_rows(model: onnx.ModelProto, rows: set[str]) -> Iterator[onnx.NodeProto]:
+    """Add to `rows`, which names inputs, each value that keeps them apart. Yields the nodes that may not."""
+    graph, mixed = GraphShapes(model), set[str]()
+    for node in model.graph.node:
+        from_rows = [name in rows for name in node.input]
+        graph.visit(node, any(from_rows))
+        if not mixed.isdisjoint(node.input) or not _is_safe(graph, node, from_rows):
+            mixed.update(filter(None, node.output))
+            yield node
+        elif any(from_rows) and node.op_type != "Shape":
+            rows.update(filter(None, node.output))
+
+
 def _is_safe(graph: GraphShapes, node: onnx.NodeProto, from_rows: list[bool]) -> bool:
-    if node.op_type.startswith(_RANDOM) or any(attribute.HasField("g") for attribute in node.attribute):
+    if node.op_type in RANDOM_OPERATORS or any(subgraphs([node])):
         return False
     counting = [graph.counts_rows(name) for name in node.input]
     if node.op_type == "Shape" or (any(counting) and not any(from_rows)):
@@ -84,7 +93,7 @@ def _holds(graph: GraphShapes, node: onnx.NodeProto, from_rows: list[bool]) -> b
         return node.domain == "ai.onnx.ml" and op in _PER_SAMPLE_ML and len(shapes[0] or ()) == 2
     if op in _PER_SAMPLE:
         # MaxPool's second output indexes the whole batch, and BatchNormalization's are for training.
-        return only_first and len(node.output) == 1
+        return only_first and len(node.output) == 1 and not attributes.get("training_mode")
     if op == "Dropout":
         return only_first and len(node.input) < 3
     if any(shape is None for name, shape in zip(node.input, shapes, strict=True) if name):

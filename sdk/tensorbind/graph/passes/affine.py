@@ -10,8 +10,9 @@ import numpy as np
 from onnx import NodeProto, helper
 
 from tensorbind.dtypes import Array
-from tensorbind.graph.editing import Graph, attributes, edited, is_operator
+from tensorbind.graph.editing import Graph, edited, is_operator
 from tensorbind.graph.passes.convolution import Convolution, is_padded
+from tensorbind.graph.walking import attributes_of
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ def pool_before_scaling(graph: Graph) -> int:
         chain = _chain_before(graph, pooling.input[0])
         if chain is None or graph.only_reader(chain.result) is not pooling:
             continue
-        if is_padded(attributes(pooling)) or attributes(pooling).get("ceil_mode"):
+        if is_padded(attributes_of(pooling)) or attributes_of(pooling).get("ceil_mode"):
             continue
         pooled = edited(pooling, [chain.source], graph.new_name())
         graph.replace(
@@ -149,7 +150,7 @@ def _step(graph: Graph, node: NodeProto | None, rank: int, channels: int) -> Aff
 def _normalization(graph: Graph, node: NodeProto, channels: int) -> Affine | None:
     operands = [graph.constant(name) for name in node.input[1:]]
     known = [values.astype(np.float64) for values in operands if values is not None]
-    settings = attributes(node)
+    settings = attributes_of(node)
     if [values.shape for values in known] != [(channels,)] * 4:
         return None
     if len(node.output) > 1 or settings.get("training_mode"):

@@ -4,7 +4,8 @@ import numpy as np
 from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 
-from tensorbind.graph.editing import Graph, attributes
+from tensorbind.graph.editing import Graph
+from tensorbind.graph.walking import attributes_of
 
 # None of these can make a constant much larger than its sources.
 _REARRANGING = ("Identity", "Cast", "Concat", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
@@ -17,9 +18,9 @@ def fold_constants(graph: Graph) -> int:
         if graph.is_kept(node.output[0]):
             continue
         if node.op_type == "Constant":
-            if "value" not in attributes(node):
+            if "value" not in attributes_of(node):
                 continue
-            value = numpy_helper.to_array(attributes(node)["value"])
+            value = numpy_helper.to_array(attributes_of(node)["value"])
         else:
             sources = {name: graph.constant(name) for name in node.input if name}
             if any(source is None for source in sources.values()):

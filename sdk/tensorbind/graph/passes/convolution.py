@@ -8,7 +8,8 @@ import numpy as np
 from onnx import NodeProto
 
 from tensorbind.dtypes import Array
-from tensorbind.graph.editing import Graph, attributes, edited, is_operator
+from tensorbind.graph.editing import Graph, edited, is_operator
+from tensorbind.graph.walking import attributes_of
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Convolution:
     def of(cls, graph: Graph, node: NodeProto | None, operator: str = "Conv") -> "Convolution | None":
         if node is None or not is_operator(node, operator):
             return None
-        weights, settings = graph.constant(node.input[1]), attributes(node)
+        weights, settings = graph.constant(node.input[1]), attributes_of(node)
         if weights is None or weights.dtype != np.float32:
             return None
         if operator == "ConvTranspose" and settings.get("group", 1) != 1:

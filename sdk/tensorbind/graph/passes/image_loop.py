@@ -7,13 +7,15 @@ values stay in the CPU's caches from node to node, and a whole batch's do not. I
 import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from tensorbind.graph.editing import Graph, attributes, edited, is_operator
+from tensorbind.graph.analysis.rows import trace_rows
+from tensorbind.graph.editing import Graph, edited, is_operator
 from tensorbind.graph.passes.convolution import Convolution
 
-# These keep the rank, and no image of a batch affects another, if their other operands are constant.
-_UNARY = (
+# These gain from the loop, and keep the rank and the type.
+_LOOPED = (
     *("AveragePool", "GlobalAveragePool", "MaxPool", "Conv", "ConvTranspose", "DepthToSpace"),
     *("Clip", "HardSigmoid", "HardSwish", "LeakyRelu", "Relu", "Sigmoid", "Tanh"),
+    *("Add", "Sub", "Mul", "Div", "Concat", "BatchNormalization"),
 )
 _FEWEST_CONVOLUTIONS = 16  # A shallow network may be for images so small that the loop costs more.
 _MOST_WEIGHT_BYTES = 16 << 20  # The weights are read again for each image.
@@ -25,9 +27,11 @@ def loop_over_images(graph: Graph) -> int:
     sources = graph.batched_images()
     if len(sources) != 1 or graph.opset < 13:
         return 0
+    kept_apart = set(sources)
+    list(trace_rows(graph.to_model(), kept_apart))
     values, trunk = set(sources), []
     for node in graph.nodes:
-        if _keeps_images_apart(graph, node, values):
+        if node.output[0] in kept_apart and _can_be_looped(graph, node, values):
             values.add(node.output[0])
             trunk.append(node)
     inside = {id(node) for node in trunk}
@@ -40,22 +44,10 @@ def loop_over_images(graph: Graph) -> int:
     return 1
 
 
-def _keeps_images_apart(graph: Graph, node: NodeProto, values: set[str]) -> bool:
-    if len(node.output) != 1 or not values.intersection(node.input):
-        return False
-    others = [graph.constant(name) for name in node.input if name and name not in values]
-    constants = [each for each in others if each is not None]
-    if len(constants) < len(others):
-        return False
-    if is_operator(node, "Add", "Sub", "Mul", "Div"):
-        return all(each.ndim < 4 or each.shape[:-3] == (1,) for each in constants)
-    if is_operator(node, "Concat"):
-        return not constants and attributes(node)["axis"] % 4 != 0
-    if values.intersection(node.input[1:]):
-        return False
-    if is_operator(node, "BatchNormalization"):
-        return not attributes(node).get("training_mode")
-    return is_operator(node, *_UNARY)
+def _can_be_looped(graph: Graph, node: NodeProto, values: set[str]) -> bool:
+    """Whether it needs nothing but constants and `values`, which are in the loop."""
+    others = (name for name in node.input if name and name not in values)
+    return is_operator(node, *_LOOPED) and all(graph.constant(name) is not None for name in others)
 
 
 def _waits_on_memory(graph: Graph, trunk: list[NodeProto]) -> bool:

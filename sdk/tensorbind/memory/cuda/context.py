@@ -1,6 +1,5 @@
 """Starts CUDA on first use, so that a program on the CPU needs none of its packages."""
 
-import os
 import threading
 from typing import TYPE_CHECKING
 
@@ -19,7 +18,7 @@ def driver() -> "Driver":
     if _driver is None:
         with _starting:
             _driver = _driver or _start()
-    if _driver.pid != os.getpid():
+    if _driver.process.forked:
         raise DeviceError(
             "CUDA was started before this process was forked, and does not survive a fork. "
             "Start workers with multiprocessing's 'spawn' method."

@@ -1,7 +1,6 @@
 """The few primitives that tensorbind needs from CUDA, over NVIDIA's `cuda.bindings`."""
 
 import ctypes
-import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ from cuda.bindings import runtime as rt
 from tensorbind.errors import DeviceError, DeviceOutOfMemoryError
 from tensorbind.memory.cuda import kernel
 from tensorbind.place import Place
+from tensorbind.process import this_process
 
 _NO_DRIVER = (
     "No usable GPU was found: {reason}. Check that `nvidia-smi` lists a card with driver 580 or later and "
@@ -36,7 +36,7 @@ class Driver:
             self._count: int = _checked("cudaGetDeviceCount", *rt.cudaGetDeviceCount())
         except RuntimeError as error:
             raise DeviceError(_NO_DRIVER.format(reason=str(error).rstrip("."))) from None
-        self.pid = os.getpid()
+        self.process = this_process()
         # A wait for the whole device spoils any graph capture on it. So captures hold this lock, and so
         # does whatever makes such a wait: freeing memory, and loading or unloading a model.
         self.device_wide = threading.RLock()

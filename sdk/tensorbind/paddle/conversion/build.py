@@ -4,16 +4,18 @@ import contextlib
 from typing import Any
 
 import onnx
-from google.protobuf.message import DecodeError
 
 from tensorbind.errors import ModelError
+from tensorbind.graph.reading import parse_model
+from tensorbind.graph.rewriting import FOR_FEW_CORES, PASSES, apply_passes
+from tensorbind.graph.verification import make_samples
 from tensorbind.paddle.conversion import faults, interface
 from tensorbind.paddle.conversion.converter import to_onnx
 from tensorbind.paddle.conversion.files import Source
 from tensorbind.paddle.conversion.parameters import check_parameters
 from tensorbind.paddle.conversion.program import Program, parse
 from tensorbind.paddle.errors import ConversionError
-from tensorbind.tools.rewrite import FOR_FEW_CORES, make_samples, rewrite
+from tensorbind.runtime.plain import load_on_cpu
 
 
 def build(source: Source, *, optimize: bool) -> tuple[dict[str, bytes], dict[str, Any]]:
@@ -24,22 +26,22 @@ def build(source: Source, *, optimize: bool) -> tuple[dict[str, bytes], dict[str
     sized_file, unsized_file = to_onnx(program, source)
     try:
         sized = _load(sized_file, program)
-        samples = make_samples(sized)
-    except (ModelError, DecodeError) as error:
+        samples = make_samples(load_on_cpu, sized)
+    except ModelError as error:
         raise ConversionError(
             f"paddle2onnx converted {source.origin}, but the result does not load. "
             f"Export the model again, or run it on Paddle. The cause: {error}"
         ) from None
     unsized = None
-    with contextlib.suppress(ModelError, DecodeError):
+    with contextlib.suppress(ModelError):
         unsized = _load(unsized_file, program)
     model, fixed_sizes = interface.relax(sized, unsized, samples)
     applied: dict[str, int] = {}
     variants = {}
     if optimize and samples:
-        result = rewrite(model, samples, tolerance=interface.TOLERANCE)
+        result = apply_passes(load_on_cpu, model, samples, PASSES, interface.TOLERANCE)
         model, applied = result.model, result.applied
-        looped = rewrite(model, samples, rewrites=FOR_FEW_CORES, tolerance=interface.TOLERANCE)
+        looped = apply_passes(load_on_cpu, model, samples, FOR_FEW_CORES, interface.TOLERANCE)
         if looped.applied:
             variants["few cores"] = looped.model.SerializeToString()
     facts = {
@@ -52,7 +54,7 @@ def build(source: Source, *, optimize: bool) -> tuple[dict[str, bytes], dict[str
 
 
 def _load(data: bytes, program: Program) -> onnx.ModelProto:
-    model = onnx.ModelProto.FromString(data)
+    model = parse_model(data)
     faults.mend(model, program)
     interface.restore_names(model, program)
     return model

@@ -5,6 +5,7 @@ import math
 import onnx
 from onnx import helper
 
+from tensorbind.graph.walking import all_graphs
 from tensorbind.paddle.conversion.program import Operation, Program
 from tensorbind.paddle.errors import ConversionError
 
@@ -29,7 +30,8 @@ def refuse_wrong_forms(program: Program, origin: str) -> None:
 def mend(model: onnx.ModelProto, program: Program) -> None:
     """Correct, in place, the conversion of a program that `refuse_wrong_forms` let through."""
     if any(map(_is_approximate_gelu, program.operations)):
-        _approximate_erf(model.graph)
+        for graph in reversed(all_graphs(model)):  # Inner ones first, as an edit copies the nodes.
+            _approximate_erf(graph)
 
 
 def _fault(operation: Operation, program: Program) -> str | None:
@@ -72,9 +74,6 @@ def _needs_erf(operation: Operation) -> bool:
 def _approximate_erf(graph: onnx.GraphProto) -> None:
     nodes = []
     for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                _approximate_erf(attribute.g)
         nodes += _as_tanh(node.input[0], node.output[0]) if node.op_type == "Erf" else [node]
     graph.ClearField("node")
     graph.node.extend(nodes)

@@ -7,14 +7,15 @@ results with no error.
 
 from collections.abc import Mapping, Sequence
 
-import numpy as np
 import onnx
 
 from tensorbind.errors import TensorbindError
+from tensorbind.graph.analysis.rows import row_obstacle
+from tensorbind.graph.shapes import inferred_types
+from tensorbind.graph.verification import Results, Sample, first_mismatch, run_all
 from tensorbind.paddle.conversion.program import Program
 from tensorbind.paddle.errors import ConversionError
-from tensorbind.tools.rewrite import difference, run_all
-from tensorbind.tools.rewrite.check import Results, Sample
+from tensorbind.runtime.plain import load_on_cpu
 
 TOLERANCE = 1e-4
 
@@ -56,11 +57,11 @@ def relax(
     needed = {axis: size for axis, size in declared.items() if axis in by_weights}
     model, kept = sized, declared
     if samples and declared != needed:
-        expected = run_all(sized, samples)
+        expected = run_all(load_on_cpu, sized, samples)
         all_but_rows = {axis: size for axis, size in declared.items() if axis[1] > 0} | needed
         if unsized is not None and _gives(_declared(unsized, needed), samples, expected):
             model, kept = unsized, needed
-        elif _treats_rows_apart(_declared(sized, all_but_rows), samples, expected):
+        elif row_obstacle(_declared(sized, all_but_rows)) is None:
             kept = all_but_rows
     model = _declared(model, kept)
     restricted = {name for name, _ in kept.keys() - needed.keys()}
@@ -86,21 +87,9 @@ def _axes_that_weights_fix(model: onnx.ModelProto) -> set[Axis]:
 
 def _gives(model: onnx.ModelProto, samples: Sequence[Sample], expected: Results) -> bool:
     try:
-        return difference(expected, run_all(model, samples), TOLERANCE) is None
+        return first_mismatch(expected, run_all(load_on_cpu, model, samples), TOLERANCE) is None
     except TensorbindError:
         return False
-
-
-def _treats_rows_apart(model: onnx.ModelProto, samples: Sequence[Sample], expected: Results) -> bool:
-    """Whether two copies of the inputs give two copies of the results."""
-    try:
-        inputs, outputs = (
-            [{name: np.concatenate([rows, rows]) for name, rows in each.items()} for each in group]
-            for group in (samples, expected)
-        )
-    except ValueError:  # A scalar has no rows.
-        return False
-    return _gives(model, [*samples, *inputs], expected + outputs)
 
 
 def _declared(original: onnx.ModelProto, sizes: Mapping[Axis, int]) -> onnx.ModelProto:
@@ -121,10 +110,10 @@ def _declared(original: onnx.ModelProto, sizes: Mapping[Axis, int]) -> onnx.Mode
                 names.add(axis.dim_param)
     for value in model.graph.output:
         value.type.tensor_type.ClearField("shape")
-    inferred = onnx.shape_inference.infer_shapes(model, data_prop=True).graph.output
-    for value, found, before in zip(model.graph.output, inferred, original.graph.output, strict=True):
-        is_known = found.type.tensor_type.HasField("shape")
-        value.type.CopyFrom((found if is_known else before).type)
+    inferred = inferred_types(model, from_values=True)
+    for value, before in zip(model.graph.output, original.graph.output, strict=True):
+        is_known = inferred[value.name].tensor_type.HasField("shape")
+        value.type.CopyFrom(inferred[value.name] if is_known else before.type)
         for axis in value.type.tensor_type.shape.dim:
             if not is_known or (axis.dim_param and axis.dim_param not in names):
                 axis.Clear()

@@ -5,14 +5,13 @@ device, and perhaps one for few CPU cores. The record is written last and each i
 processes that convert at once need no lock.
 """
 
-import hashlib
 import json
 import os
 import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tensorbind.cache import cache_root, replacing
+from tensorbind.cache import Store, cache_root, digest, replacing
 from tensorbind.errors import ArgumentError
 from tensorbind.paddle.conversion import files
 
@@ -60,7 +59,8 @@ def convert(
         return conversion
     data = conversion.model
     try:
-        _write(target, data if isinstance(data, bytes) else data.read_bytes())
+        with replacing(target) as scratch:
+            scratch.write_bytes(data if isinstance(data, bytes) else data.read_bytes())
     except OSError as error:
         raise ArgumentError(f"Cannot write {target}: {error.strerror}. Choose another output.") from None
     return replace(conversion, model=target)
@@ -81,42 +81,31 @@ def _from_cache(
 ) -> tuple[Conversion, str | None]:
     """The conversion, and why it could not be kept."""
     folder = folder or cache_root() / "paddle"
-    parts = [_VERSION, optimize, _digest(source.program), _digest(source.parameters or b"")]
-    record = folder / f"{_digest(repr(parts).encode())}.json"
-    if found := _look_up(record, variant):
+    parts = [_VERSION, optimize, digest(source.program), digest(source.parameters or b"")]
+    store, record = Store(folder), f"{digest(repr(parts).encode())}.json"
+    if found := _look_up(store, record, variant):
         return found, None
 
     from tensorbind.paddle.conversion.build import build  # Imports onnx, which a warm start can do without.
 
     variants, facts = build(source, optimize=optimize)
     variant = variant if variant in variants else "any"
-    digests = {name: _digest(data) for name, data in variants.items()}
+    digests = {name: digest(data) for name, data in variants.items()}
     try:
         for name, data in variants.items():
-            _write(folder / f"{digests[name]}.onnx", data)
-        _write(record, json.dumps({"version": _VERSION, "sha256": digests, "facts": facts}).encode())
+            store.write(f"{digests[name]}.onnx", data)
+        store.write(record, json.dumps({"version": _VERSION, "sha256": digests, "facts": facts}).encode())
     except OSError as error:
         problem = f"Cannot write to the cache {folder} ({error.strerror})"
         return Conversion(variants[variant], False, **facts), problem
     return Conversion(folder / f"{digests[variant]}.onnx", False, **facts), None
 
 
-def _look_up(record: Path, variant: str) -> Conversion | None:
+def _look_up(store: Store, record: str, variant: str) -> Conversion | None:
+    entry = store.record(record)
     try:
-        entry = json.loads(record.read_bytes())
-        digest = entry["sha256"][variant if variant in entry["sha256"] else "any"]
-        path = record.with_name(f"{digest}.onnx")
-        with path.open("rb") as file:
-            is_whole = hashlib.file_digest(file, "sha256").hexdigest() == digest
-        return Conversion(path, True, **entry["facts"]) if is_whole else None
-    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        expected = entry["sha256"][variant if variant in entry["sha256"] else "any"]
+        path = store.folder / f"{expected}.onnx"
+        return Conversion(path, True, **entry["facts"]) if digest(path) == expected else None
+    except (OSError, ValueError, KeyError, TypeError):
         return None
-
-
-def _write(path: Path, data: bytes) -> None:
-    with replacing(path) as scratch:
-        scratch.write_bytes(data)
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()

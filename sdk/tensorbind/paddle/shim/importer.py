@@ -43,8 +43,7 @@ def install() -> None:
     """
     if any(isinstance(finder, _Finder) for finder in sys.meta_path):
         return
-    from tensorbind import paddle as ours
-
+    ours = sys.modules["tensorbind.paddle"]  # The package that this module is in, and that imports it.
     inference = {name: getattr(ours, name) for name in ours.__all__ if name not in ("convert", "install")}
     modules = {"paddle.inference": inference | {"__all__": list(inference)}}
     if not _is_paddle_installed():

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from tensorbind.dtypes import Array
-from tensorbind.errors import RunCancelledError, RunError, ShapeError, TensorbindError
+from tensorbind.errors import RunCancelledError, RunError, ShapeError, TensorbindError, about_sequence
 from tensorbind.ragged.step.layout import PaddedLayout
 from tensorbind.ragged.step.padding import Batch
 from tensorbind.ragged.step.planning import Group, Planner
@@ -62,13 +62,17 @@ class FailureBisector:
             if limit is not None:
                 first = int(np.flatnonzero(batch.lengths[:, number] > limit)[0])
                 length = int(batch.lengths[first, number])
-                return ShapeError(
-                    f"Sequence {first} of input {seq_axis.inputs[0]!r} is too long: it has {length} elements, "
+                return about_sequence(
+                    ShapeError,
+                    first,
+                    f" of input {seq_axis.inputs[0]!r} is too long: it has {length} elements, "
                     f"and the model fails on more than {limit}. Truncate or split long sequences, and set "
-                    f"max_length={limit} in Ragged to refuse them at once. {cause}"
+                    f"max_length={limit} in Ragged to refuse them at once. {cause}",
                 )
         sizes = " and ".join(map(str, batch.lengths[index]))
-        return RunError(f"Sequence {index}, of {sizes} elements, makes the model fail even alone. {cause}")
+        return about_sequence(
+            RunError, index, f", of {sizes} elements, makes the model fail even alone. {cause}"
+        )
 
     def _stop_rounding(self, batch: Batch, group: Group) -> bool:
         ceilings, lowered = self._planner.ceilings, False

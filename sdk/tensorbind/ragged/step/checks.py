@@ -7,7 +7,7 @@ import numpy as np
 
 from tensorbind.config.ragged import Ragged
 from tensorbind.dtypes import Array, DataType
-from tensorbind.errors import ConfigError, DataTypeError, LoDError, ShapeError, suggestion
+from tensorbind.errors import ConfigError, DataTypeError, LoDError, ShapeError, about_sequence, suggestion
 from tensorbind.graph.specs import TensorSpec
 from tensorbind.tensor.convert import to_array
 
@@ -90,9 +90,11 @@ def check_lengths(name: str, lengths: Array, limit: int | None) -> None:
     if limit is not None and lengths.max() > limit:
         over = np.flatnonzero(lengths > limit)
         others = f" So are {len(over) - 1:,} later ones." if len(over) > 1 else ""
-        raise ShapeError(
-            f"Sequence {over[0]} of input {name!r} is too long: it has {lengths[over[0]]} elements, and the "
-            f"model takes at most {limit}.{others} Truncate or split long sequences."
+        raise about_sequence(
+            ShapeError,
+            over[0],
+            f" of input {name!r} is too long: it has {lengths[over[0]]} elements, and the "
+            f"model takes at most {limit}.{others} Truncate or split long sequences.",
         )
 
 
@@ -115,8 +117,10 @@ def check_same_lengths(names: Sequence[str], offsets: Mapping[str, Array]) -> No
         if not np.array_equal(offsets[name], offsets[first]):
             expected, found = np.diff(offsets[first]), np.diff(offsets[name])
             index = np.flatnonzero(expected != found)[0]
-            raise LoDError(
-                f"Sequence {index} has {expected[index]} elements in input {first!r} and {found[index]} in "
+            raise about_sequence(
+                LoDError,
+                index,
+                f" has {expected[index]} elements in input {first!r} and {found[index]} in "
                 f"{name!r}, but the two share an axis of the model. Give them the same LoD. If they are "
-                "independent, give each a mask, lengths or offsets of its own in Ragged."
+                "independent, give each a mask, lengths or offsets of its own in Ragged.",
             )

@@ -146,8 +146,8 @@ class _Fitter:
         if len(found) > 1 or (isinstance(size, int) and len(spec.shape or ()) == 2):
             raise ConfigError(
                 f"The shape of output {name!r}, {spec.shape_text}, does not tell what its rows are. Add "
-                f"outputs={{{name!r}: {self.length_axes[seq_axis].inputs[0]!r}}} to Ragged if it has one for each "
-                f"element of that input, or per_sequence=[{name!r}] if it has one for each sequence."
+                f"outputs={{{name!r}: {self.length_axes[seq_axis].inputs[0]!r}}} to Ragged if it has one "
+                f"for each element of that input, or per_sequence=[{name!r}] if it has one for each sequence."
             )
         guessed = not named and self.length_axes[seq_axis].fixed is None
         return PaddedTensor(
@@ -249,8 +249,9 @@ class _Fitter:
         seq_axis.pads = ragged.padding != "none" and (wanted or seq_axis.fixed is not None)
         if seq_axis.fixed is not None and not seq_axis.pads:
             raise ConfigError(
-                f"ragged.padding is 'none', but {seq_axis.inputs[0]!r} has a fixed length of {seq_axis.fixed}, "
-                "which only padding can reach. Remove the setting, or export the model with a free length."
+                f"ragged.padding is 'none', but {seq_axis.inputs[0]!r} has a fixed length of "
+                f"{seq_axis.fixed}, which only padding can reach. Remove the setting, or export the model "
+                "with a free length."
             )
         limits = (checks.length_limit(ragged, seq_axis.inputs, inputs), seq_axis.fixed)
         seq_axis.limit = min((limit for limit in limits if limit is not None), default=None)

@@ -10,6 +10,7 @@ from typing import Any, cast
 import numpy as np
 
 from tensorbind.errors import RunError
+from tensorbind.graph.inputs import zeros
 from tensorbind.ragged.step import checks
 from tensorbind.ragged.step.layout import PaddedLayout, PaddedTensor
 from tensorbind.ragged.step.padding import Batch
@@ -37,9 +38,7 @@ def settle_guesses(
     if not guessed or not sized or longest.min() < 3 or not all(inputs[name].optional for name in given):
         return
     arrays = {
-        name: np.broadcast_to(
-            checks.constant(0, tensor.spec, "inputs"), (_LENGTH, *cast(list[int], tensor.element_dims()))
-        )
+        name: zeros(checks.element_type(tensor.spec), (_LENGTH, *cast(list[int], tensor.element_dims())))
         for name, tensor in packed.items()
     }
     runs = []

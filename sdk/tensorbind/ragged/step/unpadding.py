@@ -46,8 +46,8 @@ def _refuse(tensor: PaddedTensor, shape: Shape, group: Group) -> NoReturn:
         cure = f"outputs={{{name!r}: its packed input}} if it has a row for each element"
     raise ConfigError(
         f"Output {name!r} has shape {list(shape)} for {group.rows} sequences of length "
-        f"{group.widths[tensor.seq_axis]}, so it has {problem}. In Ragged, set {cure}, output_lengths if another "
-        f"output gives its lengths, or drop=[{name!r}]."
+        f"{group.widths[tensor.seq_axis]}, so it has {problem}. In Ragged, set {cure}, output_lengths if "
+        f"another output gives its lengths, or drop=[{name!r}]."
     )
 
 
@@ -141,8 +141,8 @@ class OwnLengthsCollector(Collector):
         lengths = on_host(results[tensor.source], self._stream).reshape(-1)
         if len(lengths) != group.rows or lengths.min() < 0 or lengths.max() > padded.shape[1]:
             raise RunError(
-                f"Output {tensor.source!r} should hold {group.rows} lengths from 0 to {padded.shape[1]}, those "
-                f"of {tensor.spec.name!r}, but it holds {np.array2string(lengths, threshold=8)}. "
+                f"Output {tensor.source!r} should hold {group.rows} lengths from 0 to {padded.shape[1]}, "
+                f"those of {tensor.spec.name!r}, but it holds {np.array2string(lengths, threshold=8)}. "
                 "Check ragged.output_lengths."
             )
         self._lengths[group.indices] = lengths[:count]

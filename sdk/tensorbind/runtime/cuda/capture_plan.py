@@ -10,7 +10,7 @@ from tensorbind.errors import DeviceOutOfMemoryError, GraphCaptureError, Tensorb
 from tensorbind.graph.analysis.capture import unsafe_flow, unsafe_operators
 from tensorbind.graph.analysis.placement import Placement, without_cuda_kernel
 from tensorbind.graph.passes.device_sizes import keep_sizes_on_device
-from tensorbind.graph.reading import read_model
+from tensorbind.graph.reading import parse_model, read_model
 from tensorbind.graph.walking import in_order, operator_name
 from tensorbind.place import Place
 from tensorbind.runtime import loading, model_file, options
@@ -45,7 +45,7 @@ def plan_capture(config: Config, gpu: Place | None) -> CapturePlan:
     if config.cuda.float16:  # First, because its casts move values between the host and the device.
         converted = model_file.in_float16(config.model, loading.data_folder(config))
         planned = config.replace(model=converted, cuda=config.cuda.replace(float16=False))
-        model = onnx.load_model_from_string(converted)
+        model = parse_model(converted)
     try:
         model = onnx.inliner.inline_local_functions(model) if model.functions else model
         in_order(model.graph)

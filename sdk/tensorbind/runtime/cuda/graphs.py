@@ -14,9 +14,11 @@ from functools import partial
 
 import numpy as np
 
+from tensorbind.bounded import BoundedDict
 from tensorbind.config import Config
 from tensorbind.dtypes import Array
 from tensorbind.errors import GraphCaptureError
+from tensorbind.graph.comparison import scaled_error
 from tensorbind.memory.cuda.stream import Stream
 from tensorbind.runtime.binding import bind
 from tensorbind.runtime.engine import LoadedModel
@@ -109,9 +111,7 @@ def _agree(replayed: Array, expected: Array) -> bool:
         return True
     if "float" not in expected.dtype.name or expected.itemsize not in _NOISE:
         return False
-    ours, theirs = replayed.astype(np.float64), expected.astype(np.float64)
-    noise = _NOISE[expected.itemsize] * np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
-    return bool(np.allclose(ours, theirs, rtol=0, atol=noise, equal_nan=True))
+    return scaled_error(expected.astype(np.float64), replayed.astype(np.float64)) <= _NOISE[expected.itemsize]
 
 
 class CudaGraphCache:
@@ -127,7 +127,7 @@ class CudaGraphCache:
         self._stream = stream
         self._reason: str | None = None
         self._graphs: dict[Hashable, CudaGraph] = {}
-        self._seen: set[Hashable] = set()
+        self._seen = BoundedDict[Hashable, None](_MOST_CANDIDATES)
         if obstacle is not None:
             self.disable(obstacle)
 
@@ -161,9 +161,7 @@ class CudaGraphCache:
             return False
         if self._config.cuda_graphs is True or signature in self._seen:
             return True
-        if len(self._seen) >= _MOST_CANDIDATES:
-            self._seen.clear()
-        self._seen.add(signature)
+        self._seen.put(signature, None)
         return False
 
     def capture(

@@ -1,12 +1,12 @@
 """Finds the files that hold a model's weights, and what is wrong with them."""
 
 import os
-from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tensorbind.errors import ModelError, ModelNotFoundError
-from tensorbind.runtime.diagnose.formats import is_ort_format, sniff
+from tensorbind.graph.outline import is_ort_format
+from tensorbind.runtime.diagnose.formats import sniff
 from tensorbind.runtime.diagnose.source import contents, title
 
 if TYPE_CHECKING:
@@ -44,7 +44,9 @@ def external_data_problem(model: Path | bytes, folder: Path | None) -> ModelErro
 
 def data_folder_for_bytes(proto: "onnx.ModelProto", source: Path | bytes, folder: Path | None) -> Path | None:
     """The `external_data_dir` with which `proto`, read from `source`, loads as bytes. May edit `proto`."""
-    locations = [e for tensor in _tensors(proto) for e in tensor.external_data if e.key == "location"]
+    from tensorbind.graph.walking import all_tensors
+
+    locations = [e for tensor in all_tensors(proto) for e in tensor.external_data if e.key == "location"]
     if not locations or isinstance(source, bytes):
         return folder
     # A hub's cache links the model and its data into one folder of blobs. onnxruntime follows such links
@@ -108,32 +110,21 @@ def _external_tensors(model: Path | bytes) -> list[tuple[str, dict[str, str]]]:
     with contents(model) as data:
         if is_ort_format(data) or data.find(_LOCATION_KEY) < 0:
             return []
-        import onnx
-        from google.protobuf.message import DecodeError
+        from tensorbind.graph.reading import parse_model
+        from tensorbind.graph.walking import all_tensors
 
         try:
-            proto = onnx.ModelProto.FromString(data[:])
-        except DecodeError:
+            proto = parse_model(data[:])
+        except ModelError:
             finding = sniff(data) or "is damaged: its graph cannot be parsed. Download or export it again."
             raise ModelError(f"{title(model)} {finding}") from None
     return [
         (_text(tensor.name), {_text(entry.key): _text(entry.value) for entry in tensor.external_data})
-        for tensor in _tensors(proto)
-        if tensor.data_location == onnx.TensorProto.EXTERNAL
+        for tensor in all_tensors(proto)
+        if tensor.data_location == tensor.EXTERNAL
     ]
 
 
 def _text(field: str | bytes) -> str:
     # protobuf hands over a string that is not UTF-8 as bytes.
     return os.fsdecode(field)
-
-
-def _tensors(message: Any) -> "Iterator[onnx.TensorProto]":
-    """Every tensor below a message. protobuf's parser has already limited the depth."""
-    if message.DESCRIPTOR.name == "TensorProto":
-        yield message
-        return
-    for field, value in message.ListFields():
-        if field.message_type is not None and field.message_type.name != "ValueInfoProto":
-            for child in [value] if hasattr(value, "DESCRIPTOR") else value:
-                yield from _tensors(child)

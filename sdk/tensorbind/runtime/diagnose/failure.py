@@ -4,8 +4,9 @@ import re
 from pathlib import Path
 
 from tensorbind.errors import ModelError
+from tensorbind.graph.outline import is_ort_format
 from tensorbind.runtime.diagnose.external_data import external_data_problem
-from tensorbind.runtime.diagnose.formats import is_ort_format, sniff
+from tensorbind.runtime.diagnose.formats import sniff
 from tensorbind.runtime.diagnose.source import contents, title
 
 _MESSAGE_LIMIT = 2000

@@ -1,10 +1,11 @@
 """Tells from its bytes what a file is, when it is no whole ONNX model. Touches no file."""
 
-import mmap
 import re
-from typing import TypeAlias
+from contextlib import suppress
 
-Contents: TypeAlias = bytes | mmap.mmap
+from tensorbind.errors import ArgumentError
+from tensorbind.graph.outline import Contents, is_ort_format, varint
+from tensorbind.text import decode
 
 PROTOBUF_LIMIT = 2**31 - 1
 PADDLE_CURE = "Load it with tensorbind.paddle, or make an ONNX file of it with `tensorbind convert`."
@@ -102,11 +103,6 @@ def sniff(data: Contents) -> str | None:
     )
 
 
-def is_ort_format(data: Contents) -> bool:
-    """Whether this is onnxruntime's own flatbuffer format."""
-    return data[4:8] == b"ORTM"
-
-
 def _whole_model_problem(fields: set[int], size: int) -> str | None:
     if size > PROTOBUF_LIMIT:
         return (
@@ -125,30 +121,21 @@ def _outline(data: Contents) -> tuple[set[int], int]:
     for _ in range(_FIELDS_WALKED):
         if position >= len(data):
             break
-        key, after_key = _varint(data, position)
+        key, after_key = varint(data, position)
         if after_key > len(data):
             return fields, after_key
         number, wire_type = divmod(key, 8)
         if number == 0 or wire_type != (0 if number in (1, 5) else 2):
             break
-        value, position = _varint(data, after_key)
+        value, position = varint(data, after_key)
         position += value if wire_type == 2 else 0
         fields.add(number)
     return fields, position
 
 
-def _varint(data: Contents, position: int) -> tuple[int, int]:
-    value = 0
-    for index, byte in enumerate(data[position : position + 10]):
-        value |= (byte & 0x7F) << 7 * index
-        if byte < 0x80:
-            return value, position + index + 1
-    return 0, len(data) + 1
-
-
 def _as_text(head: bytes) -> str | None:
-    encoding = "utf-16" if head.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
-    text = head.decode(encoding, errors="replace")
-    if re.search(r"[\0-\x08\x0e-\x1f]", text) or text.count("\ufffd") > 1 + len(text) // 4:
-        return None
-    return text.strip()
+    for cut in range(4):  # The head may end in the middle of a character.
+        with suppress(ArgumentError):
+            text = decode(head[: len(head) - cut], "")
+            return None if not text or re.search(r"[\x01-\x08\x0e-\x1f]", text) else text.strip()
+    return None

@@ -10,7 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tensorbind.errors import ModelError, ModelNotFoundError
-from tensorbind.runtime.diagnose.formats import PADDLE_CURE, Contents
+from tensorbind.graph.outline import Contents
+from tensorbind.runtime.diagnose.formats import PADDLE_CURE
 
 _ENTRIES_SEARCHED = 2000
 

@@ -9,7 +9,7 @@ from google.protobuf import json_format, text_format
 from tensorbind.config.base import brief
 from tensorbind.errors import ConfigError
 from tensorbind.serving.protocol.descriptors import message_class
-from tensorbind.serving.text_files import decoded_text
+from tensorbind.text import decode
 
 MAX_CONFIG_BYTES = 1 << 20
 PLATFORM, BACKEND = "onnxruntime_onnx", "onnxruntime"
@@ -18,8 +18,9 @@ PLATFORM, BACKEND = "onnxruntime_onnx", "onnxruntime"
 def parse_pbtxt(data: bytes) -> Any:
     """The ModelConfig message in `data`, once it is known to ask for nothing that cannot be served."""
     _check_size(data)
+    text = decode(data, "config.pbtxt", ConfigError)
     try:
-        config = text_format.Parse(decoded_text(data), message_class("ModelConfig")())
+        config = text_format.Parse(text, message_class("ModelConfig")())
     except (text_format.ParseError, ValueError, RecursionError) as error:
         raise ConfigError(f"config.pbtxt is not a model configuration: {_shortened(error)}") from None
     return _checked(config)

@@ -1,13 +1,12 @@
 """Tables of text, as spreadsheets, pandas and numpy.savetxt write them."""
 
-import codecs
 import csv
-import io
 import re
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from tensorbind.errors import ArgumentError
+from tensorbind.text import decode
 
 _Row: TypeAlias = tuple[int, list[str]]
 
@@ -105,12 +104,7 @@ class Table:
 
 
 def read_table(data: bytes, subject: str) -> Table:
-    """The table in `data`: UTF-8, or UTF-16 with a byte-order mark, as Excel and PowerShell write it."""
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    try:
-        return Table(io.TextIOWrapper(io.BytesIO(data), encoding=encoding).read(), subject)
-    except UnicodeDecodeError:
-        raise ArgumentError(f"{subject} is not UTF-8 text. Save it as UTF-8, or with numpy.save.") from None
+    return Table(decode(data, subject), subject)
 
 
 def _number(cell: str) -> int | float | None:

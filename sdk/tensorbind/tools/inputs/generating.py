@@ -1,14 +1,14 @@
 """Makes up inputs that a model runs on."""
 
 import math
-import re
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from tensorbind.dtypes import Array, DataType
 from tensorbind.errors import ArgumentError, RunCancelledError, RunError, ShapeError
-from tensorbind.graph.specs import TensorSpec
+from tensorbind.graph.inputs import guess_shapes, random_values
+from tensorbind.graph.specs import TensorSpec, named_sizes
 from tensorbind.predictor import Predictor
 from tensorbind.tools.inputs.sample import Sample
 
@@ -18,10 +18,6 @@ _PICTURE_SIZES = (224, 256, 64, 1)
 _OTHER_SIZES = (128, 256, 512, 16, 1)
 # Integers lie below the first of these that runs. A vocabulary's first ids are tokens that no text has.
 _INTEGER_LIMITS = (20_000, 100, 2)
-_TOKENS = re.compile(r"ids$|token", re.IGNORECASE)
-_MASK = re.compile(r"mask", re.IGNORECASE)
-_ZEROS = re.compile(r"token_type|segment", re.IGNORECASE)
-_WORDS = np.array(["alpha", "beta", "gamma", "delta"], dtype=object)
 
 _Shapes = dict[str, list[int]]
 
@@ -49,7 +45,7 @@ def complete(
     shapes = {
         name: [lod[-1][-1]] for name, lod in given.lods.items() if lod[-1] and _is_flat(name, missing)
     } | shapes
-    known = _named_sizes(predictor.input_specs(), shapes | given.shapes()) | dict(sizes)
+    known = named_sizes(predictor.input_specs(), shapes | given.shapes()) | dict(sizes)
     # CUDA kernels do not report an index that is out of range, so there the limit cannot be found by trying.
     can_probe = not predictor.place().is_cuda and any(
         spec.dtype and spec.dtype.kind == "int" for spec in missing
@@ -82,44 +78,16 @@ def _is_flat(name: str, specs: Sequence[TensorSpec]) -> bool:
     return any(spec.name == name and len(spec.shape or ()) == 1 for spec in specs)
 
 
-def _named_sizes(specs: Sequence[TensorSpec], shapes: _Shapes) -> dict[str, int]:
-    return {
-        dim: size
-        for spec in specs
-        for dim, size in zip(spec.shape or (), shapes.get(spec.name, ()), strict=False)
-        if isinstance(dim, str)
-    }
-
-
 def _guesses(missing: Sequence[TensorSpec], shapes: _Shapes, known: Mapping[str, int]) -> Iterator[_Shapes]:
     has_pictures = any(len(spec.shape or ()) == 4 for spec in missing)
     seen = []
-    for inner_axes_too in (True, False):
+    for last_axes in (2, 1):
         for size in _PICTURE_SIZES if has_pictures else _OTHER_SIZES:
-            named = dict(known)
-            guess = {
-                spec.name: shapes[spec.name]
-                if spec.name in shapes
-                else _guess(spec, named, size, inner_axes_too)
-                for spec in missing
-            }
+            guessed = guess_shapes(missing, known, size, last_axes=last_axes)
+            guess = {name: shapes.get(name, list(shape)) for name, shape in guessed.items()}
             if guess not in seen:
                 seen.append(guess)
                 yield guess
-
-
-def _guess(spec: TensorSpec, named: dict[str, int], size: int, inner_axes_too: bool) -> list[int]:
-    declared = spec.shape or []
-    # A recurrent state is [layers, batch, units].
-    is_recurrent = [isinstance(dim, int) for dim in declared] == [True, False, True] and declared[0] != 1
-    shape = []
-    for axis, dim in enumerate(declared):
-        is_batch = is_recurrent or (axis == 0 and not spec.ragged) or "batch" in str(dim).lower()
-        # Five free axes of 128 would be 128 GiB, so only the last two grow.
-        grows = not is_batch and axis >= len(declared) - 1 - inner_axes_too
-        guessed = size if grows or (spec.ragged and axis == 0) else 1
-        shape.append(dim if isinstance(dim, int) else named.setdefault(dim, guessed) if dim else guessed)
-    return shape
 
 
 def _draw(spec: TensorSpec, shape: list[int], limit: int, random: np.random.Generator) -> Array:
@@ -129,18 +97,4 @@ def _draw(spec: TensorSpec, shape: list[int], limit: int, random: np.random.Gene
             f"Input {spec.name!r} of shape {shape} is over the limit of {MAX_BYTES >> 30} GiB for generated "
             "data. Give a smaller --shape, or a file with --input."
         )
-    values: object
-    if dtype is DataType.STRING:
-        values = _WORDS[random.integers(0, len(_WORDS), shape)]
-    elif _MASK.search(spec.name):
-        values = np.ones(shape, np.uint8)
-    elif dtype.kind in ("float", "complex"):
-        values = random.random(shape, np.float32)
-    elif _ZEROS.search(spec.name):
-        values = np.zeros(shape, np.uint8)
-    elif dtype.kind == "int" and dtype.bits >= 16 and _TOKENS.search(spec.name):
-        values = random.integers(0, limit, shape, np.int16)
-    else:
-        is_narrow = dtype.kind == "bool" or dtype.bits < 8
-        values = random.integers(0, 2 if is_narrow else min(limit, 100), shape, np.int8)
-    return np.asarray(values).astype(dtype.dtype, copy=False)
+    return random_values(spec, shape, random, limit=limit)

@@ -1,18 +1,20 @@
 """Gathers what `tensorbind inspect` shows."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import onnx
+
 from tensorbind.config import Config
 from tensorbind.errors import ModelError, TensorbindError
-from tensorbind.graph.reading import read_model
+from tensorbind.graph.reading import declared_spec, read_model
 from tensorbind.graph.specs import TensorSpec
-from tensorbind.graph.walking import all_nodes, operator_name
+from tensorbind.graph.walking import all_graphs, all_nodes, operator_name
 from tensorbind.predictor import create_predictor
 from tensorbind.runtime.diagnose import external_files
-from tensorbind.tools.inspection import graphs
 from tensorbind.tools.inspection.cuda import CudaOutlook, cuda_outlook
 from tensorbind.tools.inspection.hints import ragged_hint, state_hint
 from tensorbind.tools.sources import Source, config_of
@@ -60,9 +62,9 @@ def inspect_model(source: Source) -> Inspection:
         )
 
     stored = {tensor.name for tensor in model.graph.initializer}
-    declared = [graphs.declared_spec(value) for value in model.graph.input]
+    declared = [declared_spec(value) for value in model.graph.input]
     inputs = [spec for spec in declared if spec.name not in stored]
-    outputs = [graphs.declared_spec(value) for value in model.graph.output]
+    outputs = [declared_spec(value) for value in model.graph.output]
     nodes = all_nodes(model)
     state = state_hint(inputs, outputs)
     suggested = {"state": state} if state else {"ragged": ragged} if (ragged := ragged_hint(inputs)) else {}
@@ -81,13 +83,21 @@ def inspect_model(source: Source) -> Inspection:
         metadata={entry.key: entry.value for entry in model.metadata_props},
         size_bytes=own_size + sum(file.stat().st_size for file in weights),
         external_files=weights,
-        parameters=graphs.count_parameters(model),
+        parameters=_count_parameters(model),
         nodes=len(nodes),
         operators=dict(Counter(map(operator_name, nodes)).most_common()),
         cuda=cuda_outlook(config, model),
         suggested=suggested,
         load_error=str(failure) if failure else None,
     )
+
+
+def _count_parameters(model: onnx.ModelProto) -> int:
+    """The elements of all initializers and Constant nodes, since exporters keep weights in either."""
+    tensors = [tensor for graph in all_graphs(model) for tensor in graph.initializer]
+    constants = [node for node in all_nodes(model) if node.op_type == "Constant"]
+    tensors += [attribute.t for node in constants for attribute in node.attribute if attribute.HasField("t")]
+    return sum(math.prod(tensor.dims) for tensor in tensors)
 
 
 def _weight_files(config: Config) -> list[Path]:

@@ -10,14 +10,16 @@ from typing import Any
 import onnx
 
 from tensorbind.config import Config
-from tensorbind.errors import ModelError
+from tensorbind.graph.outline import is_ort_format
+from tensorbind.graph.reading import parse_model
+from tensorbind.graph.verification import make_samples
 from tensorbind.place import Place
 from tensorbind.runtime.cores import usable_cores
 from tensorbind.runtime.diagnose import external_files
-from tensorbind.runtime.diagnose.formats import is_ort_format
+from tensorbind.runtime.plain import load_on_cpu
 from tensorbind.runtime.quantize import quantize_products
 from tensorbind.tools.inputs import Sample
-from tensorbind.tools.rewrite import make_samples, rewrite
+from tensorbind.tools.rewrite import rewrite
 
 _LEAST_WEIGHTS_TO_QUANTIZE = 1 << 14
 
@@ -80,7 +82,7 @@ def _rewritten(config: Config, sample: Sample, target: Path) -> Config:
     model = _load(config)
     # With state or ragged settings, the sample is not what the bare model takes.
     own = [] if config.state or config.ragged else [sample.values]
-    result = rewrite(model, [*own, *make_samples(model)])
+    result = rewrite(model, [*own, *make_samples(load_on_cpu, model)])
     if not result.applied:
         raise NotApplicableError(next(iter(result.rejected.values()), "nothing in the graph to rewrite"))
     onnx.save(result.model, target, "protobuf")
@@ -105,9 +107,4 @@ def _load(config: Config) -> onnx.ModelProto:
     size = len(data) + sum((folder / name).stat().st_size for name in external_files(data))
     if size >= onnx.checker.MAXIMUM_PROTOBUF:
         raise NotApplicableError("a model of 2 GB or more is not changed")
-    model = onnx.load_model_from_string(data)
-    try:
-        onnx.load_external_data_for_model(model, str(folder))
-    except (onnx.checker.ValidationError, ValueError) as error:
-        raise ModelError(f"The external weights cannot be read: {error}") from None
-    return model
+    return parse_model(data, folder)

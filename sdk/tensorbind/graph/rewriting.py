@@ -1,4 +1,4 @@
-"""Applies the rewrites, and keeps only those that leave the results as they were."""
+"""Applies the passes, and keeps only those that leave the results as they were."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,16 +8,17 @@ import onnx
 from onnx.external_data_helper import uses_external_data
 
 from tensorbind.errors import ModelError, TensorbindError
-from tensorbind.graph.editing import Graph, inferred_types
+from tensorbind.graph.editing import Graph
 from tensorbind.graph.passes import affine, constants, gates, image_loop, linear, swish, upsampling
-from tensorbind.tools.rewrite.check import Results, Sample, difference, make_samples, run_all
+from tensorbind.graph.shapes import inferred_types
+from tensorbind.graph.verification import Load, Results, Sample, first_mismatch, make_samples, run_all
 
-Rewrite = Callable[[Graph], int]
+Pass = Callable[[Graph], int]
 
-REWRITES: Mapping[str, Rewrite] = MappingProxyType(
+PASSES: Mapping[str, Pass] = MappingProxyType(
     {
-        rewrite.__name__: rewrite
-        for rewrite in (
+        step.__name__: step
+        for step in (
             constants.fold_constants,
             constants.drop_identities,
             swish.fuse_hard_swish,  # Before its division is folded away.
@@ -32,8 +33,8 @@ REWRITES: Mapping[str, Rewrite] = MappingProxyType(
     }
 )
 
-FOR_FEW_CORES: Mapping[str, Rewrite] = MappingProxyType({"loop_over_images": image_loop.loop_over_images})
-"""To follow REWRITES, for a model that will run on one or two CPU threads. It then refuses an empty batch."""
+FOR_FEW_CORES: Mapping[str, Pass] = MappingProxyType({"loop_over_images": image_loop.loop_over_images})
+"""To follow PASSES, for a model that will run on one or two CPU threads. It then refuses an empty batch."""
 
 _MOST_WITNESSES = 32
 
@@ -47,36 +48,31 @@ class Rewritten:
     rejected: dict[str, str]
 
 
-def rewrite(
+def apply_passes(
+    load: Load,
     model: onnx.ModelProto,
     samples: Sequence[Sample] | None = None,
-    *,
-    rewrites: Mapping[str, Rewrite] = REWRITES,
+    passes: Mapping[str, Pass] = PASSES,
     tolerance: float = 1e-4,
 ) -> Rewritten:
-    """A faster model with the same inputs, outputs and results. `model` is not changed.
-
-    Both models run on the CPU on `samples`, or on random inputs if there are none. A rewrite that moves a
-    value by more than `tolerance`, or that cannot be checked, is left out. With nothing applied, the result
-    holds `model` itself. The weights must be loaded and under 2 GiB. Blocks.
-    """
+    """`model` after the passes that keep its results on `samples`, or else on random inputs. Blocks."""
     if any(map(uses_external_data, model.graph.initializer)):
         raise ModelError("A rewrite needs the weights, which are external. Read the model with onnx.load.")
-    candidate, counts = _apply(model, rewrites)
+    candidate, counts = _apply(model, passes)
     if not counts:
         return Rewritten(model, {}, {})
-    samples = samples or make_samples(model)
+    samples = samples or make_samples(load, model)
     if not samples:
         reason = "no generated input runs on the model, so it cannot be checked; give samples"
         return Rewritten(model, {}, dict.fromkeys(counts, reason))
-    expected = run_all(model, samples)
-    if _fault(model, candidate, samples, expected, tolerance) is None:
+    expected = run_all(load, model, samples)
+    if _fault(load, model, candidate, samples, expected, tolerance) is None:
         return Rewritten(candidate, counts, {})
 
     best, applied, rejected = model, {}, {}
-    for name, step in rewrites.items():
+    for name, step in passes.items():
         candidate, counts = _apply(best, {name: step})
-        if counts and (fault := _fault(model, candidate, samples, expected, tolerance)):
+        if counts and (fault := _fault(load, model, candidate, samples, expected, tolerance)):
             rejected[name] = fault
         elif counts:
             best = candidate
@@ -84,13 +80,14 @@ def rewrite(
     return Rewritten(best, applied, rejected)
 
 
-def _apply(model: onnx.ModelProto, rewrites: Mapping[str, Rewrite]) -> tuple[onnx.ModelProto, dict[str, int]]:
+def _apply(model: onnx.ModelProto, passes: Mapping[str, Pass]) -> tuple[onnx.ModelProto, dict[str, int]]:
     graph = Graph(model)
-    counts = {name: count for name, step in rewrites.items() if (count := step(graph))}
+    counts = {name: count for name, step in passes.items() if (count := step(graph))}
     return graph.to_model(), counts
 
 
 def _fault(
+    load: Load,
     original: onnx.ModelProto,
     candidate: onnx.ModelProto,
     samples: Sequence[Sample],
@@ -98,15 +95,17 @@ def _fault(
     tolerance: float,
 ) -> str | None:
     try:
-        if fault := difference(expected, run_all(candidate, samples), tolerance):
+        if fault := first_mismatch(expected, run_all(load, candidate, samples), tolerance):
             return fault
         # On random input a final Sigmoid or ArgMax can hide any error, so inner values are compared too.
         # See Note [names keep their meaning].
         witnesses = _witnesses(original, candidate)
         if not witnesses:
             return None
-        before, after = (run_all(_showing(model, witnesses), samples) for model in (original, candidate))
-        return difference(before, after, tolerance, floor=1e-2)
+        before, after = (
+            run_all(load, _showing(model, witnesses), samples) for model in (original, candidate)
+        )
+        return first_mismatch(before, after, tolerance, floor=1e-2)
     except TensorbindError as error:
         return f"the rewritten model fails: {error}"
 

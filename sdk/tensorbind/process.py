@@ -1,0 +1,55 @@
+"""The two events that threads do not survive: a fork, and the end of the program."""
+
+import atexit
+import os
+from collections.abc import Callable
+
+
+class Process:
+    """Keep one with anything that a forked child must not use or free."""
+
+    forked = False
+    """True in a child of the process that this stands for."""
+
+
+_current = Process()
+_after_fork: list[Callable[[], None]] = []
+
+
+def this_process() -> Process:
+    return _current
+
+
+def after_fork(action: Callable[[], None]) -> None:
+    """Call `action` in each forked child."""
+    _after_fork.append(action)
+
+
+def _start_child() -> None:
+    global _current
+    _current.forked, _current = True, Process()
+    for action in _after_fork:
+        action()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_child)
+
+
+class _CalledWhenDropped:
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+
+    def __call__(self) -> None:
+        """Its turn among the handlers is too early."""
+
+    def __del__(self) -> None:
+        self._action()
+
+
+def after_exit_handlers(action: Callable[[], None]) -> None:
+    """Call `action` after the program's own `atexit` handlers, and before Python stops the daemon threads.
+
+    `atexit` drops its handlers only once it has called them all, whatever order they came in.
+    """
+    atexit.register(_CalledWhenDropped(action))
