@@ -17,7 +17,7 @@ def p(request, mock):
 
 def launch(p):
     """Queue a run and wait for nothing, as `run_async` does before its worker wakes."""
-    return p._executor.launch(*p._executor.begin(), None)[0]["y"]
+    return p._guarded(lambda: p._executor.compute(p._slots, None))["y"].pinned()
 
 
 def contents(mock, region):

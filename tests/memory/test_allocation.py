@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import threading
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from tensorbind.memory.storage import Storage
 from tensorbind.place import CPU, Place
 from tensorbind.tensor import Tensor
 from tensorbind.tensor.buffer_pool import BufferPool
+from tensorbind.tensor.standalone import StandaloneSlot
 
 GPU = Place("cuda")
 
@@ -70,9 +72,11 @@ def test_threads_never_share_a_block(cuda_device):
     assert wrong == []
 
 
-@pytest.mark.parametrize("hold", [lambda r: r, lambda r: r.storage, lambda r: r.view()[1:], Tensor._over])
+@pytest.mark.parametrize(
+    "hold", [lambda r: r, lambda r: r.read_only().view()[1:], lambda r: r.view()[1:], StandaloneSlot.over]
+)
 def test_a_buffer_is_reused_only_when_nothing_holds_it(hold):
-    buffers = BufferPool(DataType.FLOAT32, CPU)
+    buffers = BufferPool(DataType.FLOAT32, CPU, Counter())
     region = buffers.take((4,))
     region.host()
     address, held = region.address, hold(region)

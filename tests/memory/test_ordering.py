@@ -62,7 +62,9 @@ def test_a_writer_waits_for_the_reader_on_another_stream(mock, key, write):
         Tensor.fill_zero,
         lambda t: t.copy_from_cpu(ONES * 0),
         lambda t: t.mutable_data().fill(0),
-        lambda t: transfer.copy_bytes(t._read().storage, 0, filled("cpu", 0)._read().storage, 0, 16, None),
+        lambda t: transfer.copy_bytes(
+            t._slot.read().storage, 0, filled("cpu", 0)._slot.read().storage, 0, 16, None
+        ),
     ],
 )
 def test_the_host_waits_before_it_overwrites_pinned_memory(lazy_mock, write):
@@ -103,7 +105,7 @@ def test_a_held_view_of_pinned_memory_is_never_behind_or_ahead(mock):
 def test_raw_ranges_wait_on_both_sides(mock):
     device, pinned, host = (Storage.allocate(16, place) for place in (GPU, PINNED, Place()))
     one, other = Stream.create(0), Stream.create(0)
-    transfer.copy_bytes(device, 0, filled()._read().storage, 0, 16, one)
+    transfer.copy_bytes(device, 0, filled()._slot.read().storage, 0, 16, one)
     transfer.fill_zero(device, 8, 8, other)
     mock.advance(other.handle)
     transfer.copy_bytes(pinned, 0, device, 0, 16, one)
@@ -114,10 +116,10 @@ def test_raw_ranges_wait_on_both_sides(mock):
 def test_a_recycled_block_waits_for_its_last_reader(mock):
     source, target = filled(), Tensor(place="cuda", stream="new")
     target.copy_from(source)
-    _kept_from_reuse, address = source.stream(), source._read().address
+    _kept_from_reuse, address = source.stream(), source._slot.read().address
     del source
     successor = filled(value=2)
-    assert successor._read().address == address
+    assert successor._slot.read().address == address
     overtake(mock, successor)
     assert (target.copy_to_cpu() == 1).all()
 
@@ -202,7 +204,7 @@ def test_fences_and_events_do_not_pile_up(mock):
     for _ in range(200):
         tensor.copy_from(other)
         other.fill_zero()
-    assert len(tensor._read().storage.fences) == 1
+    assert len(tensor._slot.read().storage.fences) == 1
     assert mock.calls()["cudaEventCreateWithFlags"] < 10
 
 

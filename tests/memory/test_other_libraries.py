@@ -30,7 +30,7 @@ def ones():
 
 
 def queue_read(mock, stream, tensor):
-    return mock.queue_read(stream, tensor._read().address, [4])
+    return mock.queue_read(stream, tensor._slot.read().address, [4])
 
 
 @pytest.mark.parametrize("named", [None, LEGACY_STREAM, PER_THREAD_STREAM, "own"])
@@ -137,7 +137,7 @@ def test_the_consumer_sees_our_later_write(mock):
 
 def test_lent_memory_is_not_recycled_under_the_consumers_kernels(mock):
     tensor, stream = ones(), mock.create_stream()
-    capsule, address = tensor.__dlpack__(stream=stream), tensor._read().address
+    capsule, address = tensor.__dlpack__(stream=stream), tensor._slot.read().address
     seen = queue_read(mock, stream, tensor)
     del tensor, capsule
     assert Tensor([4], place="cuda").data_ptr() == address
@@ -269,7 +269,7 @@ def test_foreign_memory_that_dies_in_a_cycle_outlasts_our_work(mock):
 def test_the_cuda_array_interface_waits_for_work_on_another_stream(mock):
     tensor, stream = ones(), Stream.create(0)
     mock.advance()
-    storage = tensor._region.storage
+    storage = tensor._slot.region.storage
     stream.claim(storage)
     mock.queue_write(stream.handle, storage.address, np.full(4, 5, np.float32))
     stream.mark([], storage)

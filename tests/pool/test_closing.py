@@ -70,7 +70,7 @@ def test_closing_wakes_everyone_who_waits_and_spares_an_acquired_member():
         borrowing = callers.submit(pool.predict, x(1))
         until(pool.queued)
         submitting = callers.submit(pool.submit, x(1))
-        until(lambda: pool._dispatcher.line._outside)
+        until(lambda: pool._dispatcher.queue.outside)
         pool.close(timeout=None)
         assert [type(each.exception(PATIENCE)) for each in (borrowing, submitting)] == [tb.ClosedError] * 2
         assert mine.predict(x(1))["y"] == [2]

@@ -1,6 +1,7 @@
 """Settings that do not fit fail at load, and a bad sequence is named by its index."""
 
 import pickle
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -156,7 +157,7 @@ def test_a_bad_pad_value_is_blamed_on_no_sequence():
 
 def test_a_cancelled_run_is_not_tried_again():
     specs = [TensorSpec("x", tb.DataType.FLOAT32, AXES)]
-    step, calls = RaggedStep(tb.Ragged(inputs="x"), specs, specs, place=CPU, threads=1), []
+    step, calls = RaggedStep(tb.Ragged(inputs="x"), specs, specs, place=CPU, threads=1, counts=Counter()), []
 
     def cancelled(feeds):
         calls.append(feeds)

@@ -1,11 +1,13 @@
 """The Predictor on the CPU beside `session.run` and hand-written IOBinding.
 
-Every side has the same number of threads and otherwise its own defaults. Results are checked against
-`session.run` before anything is timed. tensorbind's cycle is `copy_from_cpu`, `run`, `copy_to_cpu`, except
-for Relu, where the input is shared and the output viewed. "Bound once" binds fixed NumPy arrays and calls
-`run_with_iobinding`; "usual recipe" binds afresh and copies out on each call. Changing shapes come from a
-seeded list; MiniLM's are too many for any cache of ours. The sides take turns every few shapes, and each
-shape's time is its median over the passes. Memory is the process's resident set.
+The small model is a MatMul on [n, 64]. Every side has one thread, but for Relu, and otherwise its own
+defaults. Results are checked against `session.run` before anything is timed. Unless the row says otherwise,
+tensorbind's loop is `copy_from_cpu`, `run`, `copy_to_cpu`. The classifier goes through `predict`, and Relu's
+input is shared and its output viewed. Sharing goes round five arrays. "Bound once" binds fixed NumPy arrays
+and calls `run_with_iobinding`; "usual recipe" binds afresh and copies out on each call. Unseen shapes are 1
+to 32 rows, on a model that was just loaded and has run on 33. The real models' shapes come from a seeded
+list; the sides take turns every few shapes, and each shape's time is its median over the passes. Memory is
+the process's resident set.
 """
 
 import itertools
@@ -14,6 +16,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,14 +26,15 @@ import tensorbind as tb
 from models import public
 from scripts.benchmarks.measure import Report, in_short_turns, in_turns, resident_mib, scaled
 from tensorbind.runtime.plain import plain_session
-from tests.support.graphs import NEGATE, model
+from tests.support.graphs import NEGATE, handles, model
 
 Feed = dict[str, np.ndarray]
 rng = np.random.default_rng(0)
 
 
 def run(report: Report) -> None:
-    for measure in _tiny_model, _large_tensor, _changing_shapes, _flat_memory, _import_time:
+    small = _tiny_model, _other_loops, _unseen_shapes
+    for measure in *small, _large_tensor, _changing_shapes, _flat_memory, _import_time:
         measure(report)
 
 
@@ -56,14 +60,13 @@ def _agreeing(contenders: dict[str, Callable[[], Any]]) -> dict[str, Callable[[]
 
 
 def _tiny_model(report: Report) -> None:
-    text = "(float[1, 64] x) => (float[1, 64] y) { y = MatMul(x, w) }"
-    config = tb.Config(model(text, w=rng.random((64, 64), np.float32)))
+    config = _small_config()
     predictor, session = tb.create_predictor(config), plain_session(config)
-    x, y = predictor.get_input_handle("x"), predictor.get_output_handle("y")
+    x, y = handles(predictor, "x", "y")
     data, source, target = (rng.random((1, 64), np.float32) for _ in range(3))
     binding = _bound_once(session, source, target)
 
-    def handles() -> np.ndarray:
+    def with_handles() -> np.ndarray:
         x.copy_from_cpu(data)
         predictor.run()
         return y.copy_to_cpu()
@@ -74,18 +77,117 @@ def _tiny_model(report: Report) -> None:
         return target.copy()
 
     contenders = {
-        "tensorbind handles": handles,
+        "tensorbind": with_handles,
         "session.run": lambda: session.run(None, {"x": data})[0],
         "IOBinding, usual recipe": lambda: _usual_recipe(session, data),
         "IOBinding, bound once": by_hand,
-        "tensorbind predict()": lambda: predictor.predict({"x": data})["y"],
     }
-    seconds = in_turns(_agreeing(contenders), rounds=101, calls=1000)
-    ratio = seconds["tensorbind handles"] / seconds["session.run"]
-    readings = scaled(seconds, "µs")
-    report.add(
-        "MatMul on [1, 64]", "time over session.run's", ratio, at_most=0.8, unit="µs", readings=readings
+    _add(report, "Small model: copy, run, copy", in_turns(_agreeing(contenders), rounds=101, calls=500), 0.65)
+
+
+def _small_config(**settings: Any) -> tb.Config:
+    text = "(float[n, 64] x) => (float[n, 64] y) { y = MatMul(x, w) }"
+    return tb.Config(
+        model(text, w=np.random.default_rng(0).random((64, 64), np.float32)), threads=1, **settings
     )
+
+
+def _add(report: Report, work: str, seconds: dict[str, float], target: float) -> None:
+    ratio, readings = seconds["tensorbind"] / seconds["session.run"], scaled(seconds, "µs")
+    report.add(work, "time over session.run's", ratio, at_most=target, unit="µs", readings=readings)
+
+
+def _copying(predictor: tb.Predictor, arrays: list[np.ndarray]) -> Any:
+    x, y = predictor.get_input_handle("x"), predictor.get_output_handle("y")
+    for data in arrays:
+        x.copy_from_cpu(data)
+        predictor.run()
+        result = y.copy_to_cpu()
+    return result
+
+
+def _reshaping(predictor: tb.Predictor, arrays: list[np.ndarray]) -> Any:
+    x, y = predictor.get_input_handle("x"), predictor.get_output_handle("y")
+    for data in arrays:
+        x.reshape(data.shape)
+        x.copy_from_cpu(data)
+        predictor.run()
+        result = y.copy_to_cpu()
+    return result
+
+
+def _sharing(predictor: tb.Predictor, arrays: list[np.ndarray]) -> Any:
+    x, y = predictor.get_input_handle("x"), predictor.get_output_handle("y")
+    for data in arrays:
+        x.share_external_data(data)
+        predictor.run()
+        result = y.data()
+    return result
+
+
+def _predicting(predictor: tb.Predictor, arrays: list[np.ndarray]) -> Any:
+    for data in arrays:
+        results = predictor.predict({"x": data})
+    return results["y"]
+
+
+def _session_loop(session: Any, arrays: list[np.ndarray]) -> Any:
+    for data in arrays:
+        results = session.run(None, {"x": data})
+    return results[0]
+
+
+def _other_loops(report: Report) -> None:
+    ones = [rng.random((1, 64), np.float32) for _ in range(5)] * 100
+    mixed = [rng.random((rows, 64), np.float32) for rows in range(1, 6)] * 100
+    texts = [np.array(["the", "quick", "brown", "fox"], object)] * 500
+    strings = tb.Config(model("(string[n] x) => (string[n] y) { y = Identity(x) }"), threads=1)
+    for work, config, loop, arrays, target in (
+        ("Small model: reshape first", _small_config(), _reshaping, ones, 0.8),
+        ("Small model: five shapes in turn", _small_config(), _copying, mixed, 0.9),
+        ("Small model: share on every call, then data()", _small_config(), _sharing, ones, 1.0),
+        ("Small model: with a timeout", _small_config(timeout=10), _copying, ones, 1.0),
+        ("Small model: predict()", _small_config(), _predicting, ones, 0.9),
+        ("A string tensor", strings, _copying, texts, 1.5),
+        ("A scikit-learn classifier", _classifier(), _predicting, ones, 1.5),
+    ):
+        contenders = {
+            "tensorbind": partial(loop, tb.create_predictor(config), arrays),
+            "session.run": partial(_session_loop, plain_session(config), arrays),
+        }
+        seconds = in_turns(_agreeing(contenders), rounds=101)
+        _add(report, work, {name: each / len(arrays) for name, each in seconds.items()}, target)
+
+
+def _classifier() -> tb.Config:
+    """What skl2onnx writes for a logistic regression: labels, and a dict of probabilities for each row."""
+    weights = ", ".join(map(str, rng.random(3 * 64).round(3)))
+    text = f"""(float[n, 64] x) => (int64[n] y, seq(map(int64, float)) probabilities) {{
+        label, scores = ai.onnx.ml.LinearClassifier<classlabels_ints = [0, 1, 2], coefficients = [{weights}],
+            intercepts = [0.0, 0.0, 0.0], multi_class = 1, post_transform = "SOFTMAX">(x)
+        y = Cast<to = 7>(label)
+        normalised = ai.onnx.ml.Normalizer<norm = "L1">(scores)
+        probabilities = ai.onnx.ml.ZipMap<classlabels_int64s = [0, 1, 2]>(normalised)
+    }}"""
+    return tb.Config(model(text), threads=1)
+
+
+def _unseen_shapes(report: Report) -> None:
+    """Each round loads the model afresh on both sides, so that neither has seen any of the shapes."""
+    config, first = _small_config(), [rng.random((33, 64), np.float32)] * 3
+    arrays = [rng.random((rows, 64), np.float32) for rows in rng.permutation(range(1, 33))]
+    sides = {"tensorbind": (tb.create_predictor, _copying), "session.run": (plain_session, _session_loop)}
+    samples: dict[str, list[float]] = {name: [] for name in sides}
+    for turn in range(200):
+        for name in sorted(sides, reverse=bool(turn % 2)):
+            load, loop = sides[name]
+            loaded = load(config)
+            loop(loaded, first)
+            start = time.perf_counter()
+            loop(loaded, arrays)
+            samples[name].append((time.perf_counter() - start) / len(arrays))
+    seconds = {name: statistics.median(times) for name, times in samples.items()}
+    _add(report, "Small model: a shape never seen before", seconds, 2.0)
 
 
 def _large_tensor(report: Report) -> None:
@@ -132,20 +234,21 @@ def _changing_shapes(report: Report) -> None:
 
 
 def _compare_on(report: Report, work: str, path: Path, feeds: list[Feed], turn: int, passes: int) -> None:
-    predictor, session = tb.create_predictor(path), plain_session(tb.Config(path))
+    config = tb.Config(path, threads=1)
+    predictor, session = tb.create_predictor(config), plain_session(config)
     inputs = {name: predictor.get_input_handle(name) for name in predictor.get_input_names()}
     output = predictor.get_output_handle(predictor.get_output_names()[0])
 
-    def handles(feed: Feed) -> np.ndarray:
+    def with_handles(feed: Feed) -> np.ndarray:
         for name, data in feed.items():
             inputs[name].copy_from_cpu(data)
         predictor.run()
         return output.copy_to_cpu()
 
     for feed in feeds[:5]:
-        np.testing.assert_allclose(handles(feed), session.run(None, feed)[0], atol=1e-5)
+        np.testing.assert_allclose(with_handles(feed), session.run(None, feed)[0], atol=1e-5)
 
-    contenders = {"tensorbind": handles, "session.run": lambda feed: session.run(None, feed)}
+    contenders = {"tensorbind": with_handles, "session.run": lambda feed: session.run(None, feed)}
     seconds = in_short_turns(contenders, feeds, turn=turn, passes=passes, pause=0.05)
     ratio = seconds["tensorbind"] / seconds["session.run"]
     readings = scaled(seconds, "ms")

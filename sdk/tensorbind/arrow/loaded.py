@@ -5,46 +5,33 @@ They are kept here, not on the function, because a worker unpickles the function
 
 import os
 import threading
-from collections import OrderedDict
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Hashable
+from contextlib import suppress
 from pathlib import Path
 
+from tensorbind.bounded import BoundedDict
 from tensorbind.config import Config
 from tensorbind.config.config import MAX_THREADS
-from tensorbind.predictor import Predictor, create_predictor
+from tensorbind.pool.dispatcher import Dispatcher
+from tensorbind.pool.lease import Lease
+from tensorbind.predictor import create_predictor
+from tensorbind.process import after_fork
 
 MOST_MODELS = 4
 
-
-class _Model:
-    def __init__(self, config: Config) -> None:
-        self.original = create_predictor(config)
-        self.idle: list[Predictor] = []
-
-
 _lock = threading.Lock()
-_models: OrderedDict[Hashable, _Model] = OrderedDict()
-# onnxruntime hangs if a forked child destroys a session that it inherited.
-_inherited: list[object] = []
+_models = BoundedDict[Hashable, Dispatcher](MOST_MODELS)
 
 
-@contextmanager
-def borrowed(config: Config) -> Iterator[Predictor]:
-    """A predictor that no other thread is using. All of one Config share their weights."""
+def borrowed(config: Config) -> Lease:
+    """For `with`: a predictor that no other thread is using. All of one Config share their weights."""
     key = config, _file_version(config)
     with _lock:
-        if key not in _models:
-            _models[key] = _Model(_with_worker_threads(config))
-        _models.move_to_end(key)
-        if len(_models) > MOST_MODELS:
-            _models.popitem(last=False)
-        model = _models[key]
-        predictor = model.idle.pop() if model.idle else model.original.clone()
-    try:
-        yield predictor
-    finally:
-        model.idle.append(predictor)
+        workers = _models.pop(key, None)
+        if workers is None:
+            workers = Dispatcher([create_predictor(_with_worker_threads(config))], 1, grows=True)
+        _models.put(key, workers)  # As the newest.
+    return Lease(workers)
 
 
 def _file_version(config: Config) -> Hashable:
@@ -65,10 +52,9 @@ def _with_worker_threads(config: Config) -> Config:
 
 
 def _start_afresh() -> None:
-    global _lock, _models
-    _inherited.append(_models)
-    _lock, _models = threading.Lock(), OrderedDict()
+    global _lock
+    _lock = threading.Lock()
+    _models.clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_afresh)
+after_fork(_start_afresh)

@@ -18,6 +18,7 @@ class ExternalUse:
     """
 
     def __init__(self, storage: Storage, consumer: Stream) -> None:
+        self._pin = storage.pin  # See Note [Holding].
         consumer.claim(storage)
         lasting = consumer.lasting()
         fence = partial(DeviceFence, consumer.device) if lasting is None else partial(Fence, lasting)

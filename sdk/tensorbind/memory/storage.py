@@ -1,11 +1,16 @@
 """Storage: an address, a capacity, a place and an owner.
 
-Note [Holding]. Whatever can reach the bytes holds the Storage, which holds the owner. So memory is freed
-when its last user goes, and the Storage's reference count tells whether anybody else can see it.
+Note [Holding]. Whatever can reach the bytes keeps their owner alive, so memory is freed with its last user.
+A buffer that is used again and again must also know when no user can see it. For that it has a `pin`: an
+object to which each user keeps a reference, and nothing else does. Every array and every new Region takes the
+pin by itself. Only a BufferPool makes Regions without it, for the predictor's own bookkeeping, and those
+must pass through `pinned()` or `read_only()` before a user gets them.
 """
 
+import ctypes
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from sys import getrefcount
 
 import numpy as np
 
@@ -30,6 +35,7 @@ class Storage:
         "external_users",
         "fences",
         "owner",
+        "pin",
         "place",
         "readonly",
         "windows",
@@ -43,13 +49,14 @@ class Storage:
         self.place = place
         self.owner = owner
         self.readonly = readonly
+        self.pin: object = None
         self._bytes: Array | None = None
         # See Note [Ordering].
         self.fences: set[Fence] = set()
         # One entry for each other library that can reach the bytes. It makes a stream wait for that library.
         self.external_users: dict[int, Callable[[Stream], object]] = {}
         # The arrays over pinned memory that have been handed out.
-        self.windows: weakref.WeakSet[_Window] | None = weakref.WeakSet() if place.kind == "pinned" else None
+        self.windows: weakref.WeakSet[object] | None = weakref.WeakSet() if place.kind == "pinned" else None
 
     @classmethod
     def allocate(cls, nbytes: int, place: Place = CPU) -> "Storage":
@@ -65,7 +72,7 @@ class Storage:
             raise OutOfMemoryError(
                 f"Out of host memory: {nbytes:,} bytes were asked for. Use a smaller shape."
             ) from None
-        start = memory.ctypes.data
+        start = address_of(memory)
         return cls(start + -start % _HOST_ALIGNMENT, nbytes, place, memory)
 
     @classmethod
@@ -93,6 +100,10 @@ class Storage:
             storage.owner = _Foreign(owner, storage.fences)
         return storage
 
+    def track_holders(self) -> None:
+        """Make `is_held` work from now on. On the host the pin is an array, so its views hold it for free."""
+        self.pin = self._window((self.owner,), writable=False) if self.place.kind == "cpu" else object()
+
     def wait(self) -> None:
         """Block until no queued work uses the bytes, be it ours or another library's."""
         if self.external_users:
@@ -109,16 +120,37 @@ class Storage:
     def private_bytes(self) -> Array:
         """Like `as_bytes`, but kept for the next call and not counted as a holder. It must never escape."""
         if self._bytes is None:
-            self._bytes = self.as_bytes(holder=(self.owner,))
+            self._bytes = self._window((self.owner,), writable=True)
         return self._bytes
 
     def as_bytes(self, *, writable: bool = True, holder: object = None) -> Array:
-        """The bytes as a uint8 array that holds `holder`, by default this Storage. No copy, no wait."""
-        holder = self if holder is None else holder
-        window = _Window(holder, self.address, self.capacity, writable and not self.readonly)
-        if self.windows is not None and holder is self:
-            self.windows.add(window)
-        return np.asarray(window)
+        """The bytes as a uint8 array that holds this Storage, and `holder`. No copy, no wait."""
+        if not writable and holder is None and type(self.pin) is np.ndarray:
+            return self.pin
+        array = self._window((self, self.pin, holder), writable=writable)
+        if self.windows is not None:
+            self.windows.add(array.base)
+        return array
+
+    def _window(self, holder: object, *, writable: bool) -> Array:
+        return np.asarray(_Window(holder, self.address, self.capacity, writable and not self.readonly))
+
+
+def is_held(storages: Iterable[Storage]) -> bool:
+    """Whether a user can see any of these buffers. See Note [Holding]."""
+    for storage in storages:  # noqa: SIM110 - a generator would cost a tenth of a small run.
+        # The two are the Storage's reference and this call's. The pin is in no variable here, so neither a
+        # tracer's copy of the variables nor an interpreter that borrows their references changes the count.
+        if getrefcount(storage.pin) != 2:
+            return True
+    return False
+
+
+def address_of(array: Array) -> int:
+    try:  # Four times as fast, where it works.
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
+    except (TypeError, ValueError, BufferError):
+        return int(array.ctypes.data)
 
 
 class _Window:

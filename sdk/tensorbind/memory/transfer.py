@@ -11,6 +11,8 @@ from tensorbind.memory.storage import Storage
 from tensorbind.place import PINNED
 
 CHUNK_BYTES = 2 << 20
+# Up to this size an upload costs less than the events that would let it overlap other work.
+SMALL_UPLOAD = 64 << 10
 
 
 def stream_for(storage: Storage, preferred: Stream | None) -> Stream:

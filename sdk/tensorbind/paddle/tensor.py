@@ -10,11 +10,11 @@ from tensorbind.paddle.config.refused import refusal
 from tensorbind.paddle.enums import DataType
 from tensorbind.paddle.errors import ReadOnlyError
 from tensorbind.predictor import InputHandle, OutputHandle
-from tensorbind.predictor.handle import Handle, exclusive
+from tensorbind.tensor import tensor as native
 from tensorbind.tensor.shapes import ShapeLike, parse_shape
 
 
-class Tensor(Handle):
+class Tensor(native.Tensor):
     """An input or output. It is a `tensorbind.Tensor`, so `data()` and `mutable_data()` work too."""
 
     def type(self) -> DataType:  # type: ignore[override]
@@ -23,12 +23,12 @@ class Tensor(Handle):
             return DataType[self.dtype().name]
         except KeyError:
             raise DataTypeError(
-                f"{self._subject} is {self.dtype()}, which Paddle has no name for. Use dtype()."
+                f"{native.unwrap(self).subject} is {self.dtype()}, which Paddle has no name for. Use dtype()."
             ) from None
 
     def shape(self) -> list[int]:
         """The shape of the data, and `[0]` before there is any."""
-        shape = self._known_shape()
+        shape = native.unwrap(self).known_shape()
         return [0] if shape is None else list(shape)
 
     share_external_data_by_ptr_name = refusal(
@@ -37,7 +37,6 @@ class Tensor(Handle):
 
 
 class InputTensor(Tensor, InputHandle):
-    @exclusive
     def reshape(self, shape: ShapeLike) -> None:
         """Set the shape. One that suits neither the model nor the present data waits for `copy_from_cpu`."""
         try:
@@ -48,13 +47,11 @@ class InputTensor(Tensor, InputHandle):
                 shape = shape.tolist()
             if not isinstance(shape, list | tuple):
                 raise
-            sizes = parse_shape([1 if size == -1 else size for size in shape], 1, self._subject)
-            self._replace(None)
-            self._pending = tuple(
-                -1 if asked == -1 else size for asked, size in zip(shape, sizes, strict=True)
-            )
+            sizes = parse_shape([1 if size == -1 else size for size in shape], 1, native.unwrap(self).subject)
+            pending = tuple(-1 if asked == -1 else size for asked, size in zip(shape, sizes, strict=True))
+            slot = native.unwrap(self)
+            slot.attempt(lambda: slot.replace(None, pending))
 
-    @exclusive
     def share_external_data(self, data: Any) -> None:
         """Alias a `paddle.Tensor` or an array, and keep it alive. Never copies."""
         super().share_external_data(data)
@@ -64,4 +61,6 @@ class InputTensor(Tensor, InputHandle):
 
 class OutputTensor(Tensor, OutputHandle):
     def copy_from_cpu(self, data: Any) -> NoReturn:
-        raise ReadOnlyError(f"{self._subject} is written by run() alone. Copy the data into an input handle.")
+        raise ReadOnlyError(
+            f"{native.unwrap(self).subject} is written by run() alone. Copy the data into an input handle."
+        )

@@ -40,7 +40,7 @@ class PoolPlan:
 def plan(
     config: Config, size: int | None, devices: Iterable[PlaceLike] | PlaceLike | None, share_weights: bool
 ) -> PoolPlan:
-    """Deal the members out over the devices in turn, and divide the cores among them."""
+    """Assign the members to the devices round-robin, and divide the cores among them."""
     names = [config.device] if devices is None else _device_names(config, devices)
     if size is None:
         size = config.pool_size or _default_size(config, names)

@@ -6,21 +6,20 @@ import threading
 import weakref
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from contextlib import AbstractContextManager, asynccontextmanager
 from typing import Any, NoReturn, Self, TypeAlias, TypeVar
 
 from tensorbind.config.base import brief
 from tensorbind.config.config import MAX_TIMEOUT
-from tensorbind.errors import ArgumentError, IndexingError, QueueFullError, UsageError
+from tensorbind.errors import ArgumentError, ClosedError, IndexingError, QueueFullError, UsageError
 from tensorbind.place import PlaceLike
 from tensorbind.pool import mapping
 from tensorbind.pool.dispatcher import Dispatcher
-from tensorbind.pool.lease import check_can_wait, holding
+from tensorbind.pool.lease import Lease, check_can_wait
 from tensorbind.pool.plan import plan, whole_number
-from tensorbind.pool.request_queue import WorkItem
-from tensorbind.pool.reuse import Prediction
 from tensorbind.pool.snapshot import snapshot
-from tensorbind.pool.worker import Worker, on_pool_thread
+from tensorbind.pool.work_item import WorkItem
+from tensorbind.pool.worker import Prediction, Worker
 from tensorbind.predictor import Predictor
 from tensorbind.predictor.predictor import ConfigLike, as_config
 
@@ -36,7 +35,7 @@ class PredictorPool:
     """`size` predictors of one model behind one bounded queue. Any thread may call any method.
 
     `size` defaults to `Config.pool_size`, or else one member for each GPU or for each `Config.threads`
-    cores. `devices` are dealt to the members in turn. Members on one device share the weights, unless
+    cores. `devices` are assigned to the members round-robin. Members on one device share the weights, unless
     `share_weights` is False. `max_queue` bounds the requests that wait: by default 8 a member, at least 64.
     """
 
@@ -72,7 +71,7 @@ class PredictorPool:
 
     def queued(self) -> int:
         """How many requests wait in the queue at this moment."""
-        return len(self._dispatcher.line)
+        return len(self._dispatcher)
 
     def retrieve(self, index: int) -> Predictor:
         """Predictor `index`, for one thread of yours, as in Paddle. It is the same object every time.
@@ -83,14 +82,12 @@ class PredictorPool:
             raise IndexingError(f"The pool has predictors 0 to {len(self) - 1}, and none at {brief(index)}.")
         return self._dispatcher.retrieve(operator.index(index))
 
-    @contextmanager
-    def acquire(self, *, wait: float | None = None) -> Iterator[Predictor]:
+    def acquire(self, *, wait: float | None = None) -> AbstractContextManager[Predictor]:
         """Have a member to yourself for a `with` block. It starts with no inputs set and fresh state.
 
         It blocks until one is free, or raises QueueFullError after `wait` seconds.
         """
-        with self._borrow(wait) as member, holding(self._dispatcher.line):
-            yield member.ready()
+        return Lease(self._dispatcher, self._patience(wait), owner=self)
 
     def submit(
         self, inputs: Inputs, *, wait: float | None = None, timeout: float | None = None, copy: bool = True
@@ -104,28 +101,20 @@ class PredictorPool:
 
     def submit_call(self, function: Callable[[Predictor], T], *, wait: float | None = None) -> Future[T]:
         """Queue `function(predictor)`, which has a member to itself. It blocks as `submit` does."""
-        wait = self._patience(wait)
-        ticket = self._ticket(function)
-        if (admitted := self._dispatcher.hand_in(ticket)) is not None:
-            try:
-                admitted.result(wait)
-            except TimeoutError:
-                self._dispatcher.give_up_on_room(ticket)
-            except BaseException:
-                ticket.cancel()
-                raise
-        return ticket
+        wait, item = self._patience(wait), self._work_item(function)
+        try:
+            self._dispatcher.enter(item)
+            self._dispatcher.wait(item, wait)
+            self._check_admitted(item)
+        except BaseException:
+            item.cancel()
+            raise
+        return item
 
     def predict(self, inputs: Inputs, *, wait: float | None = None, timeout: float | None = None) -> Outputs:
         """`Predictor.predict` on a free member, in the calling thread. One copy in; it blocks."""
         prediction = self._prediction(inputs, timeout, copy=False)
-        if wait is None and (idle := self._dispatcher.lend_idle()) is not None:
-            try:
-                return idle.perform(prediction)
-            finally:
-                idle.release()
-        with self._borrow(wait) as member:
-            return member.perform(prediction)
+        return self._with_members(1, wait, lambda workers: workers[0].perform(prediction))
 
     def map(
         self,
@@ -144,7 +133,7 @@ class PredictorPool:
         self._check_batch(requests, Iterable)
 
         def start(inputs: Inputs) -> Future[Outputs]:
-            check_can_wait(self._dispatcher.line, len(self))
+            check_can_wait(self._dispatcher)
             return self.submit(inputs, timeout=timeout, copy=copy)
 
         return mapping.ordered(start, requests, mapping.Options(self._window(), progress, return_exceptions))
@@ -158,10 +147,13 @@ class PredictorPool:
 
         A thread that holds a member gets UsageError, since it would wait for itself.
         """
-        check_can_wait(self._dispatcher.line, len(self), needed=len(self))
-        with self._gathering, ExitStack() as held:
-            predictors = [held.enter_context(self.acquire()) for _ in range(len(self))]
-            return [function(predictor) for predictor in predictors]
+        check_can_wait(self._dispatcher, needed=len(self))
+
+        def call_on_each(workers: list[Worker]) -> list[T]:
+            return [function(predictor) for predictor in [worker.ready() for worker in workers]]
+
+        with self._gathering:
+            return self._with_members(len(self), None, call_on_each, recorded=True)
 
     async def predict_async(
         self, inputs: Inputs, *, wait: float | None = None, timeout: float | None = None, copy: bool = True
@@ -173,18 +165,15 @@ class PredictorPool:
         """`submit_call`, awaited. Cancelling the task withdraws a call that has not started."""
         import asyncio
 
-        wait = _seconds("wait", wait)
-        ticket = self._ticket(function)
-        admitted = self._dispatcher.hand_in(ticket)
+        wait, item = _seconds("wait", wait), self._work_item(function)
         try:
-            if admitted is not None and wait is not None:
-                try:
-                    await asyncio.wait_for(asyncio.wrap_future(admitted), wait)
-                except TimeoutError:
-                    self._dispatcher.give_up_on_room(ticket)
-            return await asyncio.wrap_future(ticket)
+            self._dispatcher.enter(item)
+            if wait is not None:
+                await self._dispatcher.wait_async(item, wait)
+                self._check_admitted(item)
+            return await asyncio.wrap_future(item)
         finally:
-            ticket.cancel()
+            item.cancel()
 
     def map_async(
         self,
@@ -206,19 +195,13 @@ class PredictorPool:
     @asynccontextmanager
     async def acquire_async(self, *, wait: float | None = None) -> AsyncIterator[Predictor]:
         """`acquire` for `async with`. Use the predictor's `run_async` to keep the loop free."""
-        import asyncio
-
-        wait = _seconds("wait", wait)
-        loan: WorkItem[int] = WorkItem(self._dispatcher.line, None)
+        lease = Lease(self._dispatcher, _seconds("wait", wait))
         try:
-            self._dispatcher.hand_in(loan)
-            try:
-                index = await asyncio.wait_for(asyncio.wrap_future(loan), None if loan.done() else wait)
-            except TimeoutError:
-                raise self._none_free(wait) from None
-            yield self._dispatcher.members[index].ready()
-        finally:
-            self._dispatcher.end_loan(loan)
+            yield (await lease.take_async()).ready()
+            lease.end()
+        except BaseException:  # Also for an interrupt inside the first `end`.
+            lease.end()
+            raise
 
     def close(self, timeout: float | None = CLOSE_SECONDS) -> None:
         """Take no more requests, and free the model. It blocks for at most `timeout` plus two seconds.
@@ -251,29 +234,39 @@ class PredictorPool:
 
     def __repr__(self) -> str:
         devices = list(dict.fromkeys(config.device for config in self._plan.configs))
-        status = "closed" if self._dispatcher.line.closed else f"queued={self.queued()}"
+        status = "closed" if self._dispatcher.closed else f"queued={self.queued()}"
         return f"<PredictorPool size={len(self)} threads={self.threads()} devices={devices} {status}>"
 
-    @contextmanager
-    def _borrow(self, wait: float | None) -> Iterator[Worker]:
-        wait = self._patience(wait)
-        if wait is None:
-            check_can_wait(self._dispatcher.line, len(self))
-        loan: WorkItem[int] = WorkItem(self._dispatcher.line, None)
+    def _with_members(
+        self, count: int, wait: float | None, use: Callable[[list[Worker]], T], *, recorded: bool = False
+    ) -> T:
+        leases = [Lease(self._dispatcher, self._patience(wait)) for _ in range(count)]
         try:
-            self._dispatcher.hand_in(loan)
-            try:
-                index = loan.result(wait)
-            except TimeoutError:
-                raise self._none_free(wait) from None
-            yield self._dispatcher.members[index]
-        finally:
-            self._dispatcher.end_loan(loan)
+            result = use([lease.take(recorded=recorded) for lease in leases])
+            for lease in leases:
+                lease.end()
+        except BaseException:  # Also for an interrupt inside the first `end`.
+            for lease in leases:
+                lease.end()
+            raise
+        return result
 
-    def _ticket(self, function: Callable[[Predictor], T]) -> WorkItem[T]:
+    def _work_item(self, function: Callable[[Predictor], T]) -> WorkItem[T]:
         if not callable(function):
             raise ArgumentError(f"Expected a function of a predictor, but got {brief(function)}.")
-        return WorkItem(self._dispatcher.line, function, owner=self)
+        return WorkItem(self._dispatcher, function, owner=self)
+
+    def _check_admitted(self, item: WorkItem[Any]) -> None:
+        """Raise unless the item got into the queue, if only at the last moment."""
+        if item.was_assigned or not self._dispatcher.withdraw(item, only_outside=True):
+            return
+        if isinstance(refusal := item.done() and item.exception(), ClosedError):
+            raise refusal
+        if not refusal:
+            raise QueueFullError(
+                f"The pool's queue is full: {self._dispatcher.queue.capacity:,} requests wait for "
+                f"{len(self)} predictors. Try again later, or raise max_queue."
+            )
 
     def _prediction(
         self, inputs: Inputs, timeout: float | None, copy: bool
@@ -297,17 +290,16 @@ class PredictorPool:
 
     def _window(self) -> int:
         # Enough to keep every member busy while one request is slow, and to leave the queue to others.
-        return len(self) + min(3 * len(self), self._dispatcher.line.capacity)
+        return len(self) + min(3 * len(self), self._dispatcher.queue.capacity)
 
     def _patience(self, wait: float | None) -> float | None:
         # A member that waits for its own pool without limit may be waiting for itself.
-        return 0 if wait is None and on_pool_thread(self._dispatcher.line) else _seconds("wait", wait)
+        return 0 if wait is None and self._dispatcher.is_own_thread() else _seconds("wait", wait)
 
-    def _none_free(self, wait: float | None) -> QueueFullError:
-        return QueueFullError(
-            f"None of the pool's {len(self)} predictors came free in {wait:g} s. "
-            "Wait longer, or raise the pool's size."
-        )
+
+def dispatcher_of(pool: PredictorPool) -> Dispatcher:
+    """For a caller that queues requests of its own kind. It must keep the pool alive."""
+    return pool._dispatcher
 
 
 def _seconds(name: str, value: Any) -> float | None:

@@ -1,147 +1,80 @@
-"""The queue: who waits, and which member serves whom. It runs nothing itself."""
+"""The requests that wait for a worker, and their bounded FIFO queue."""
 
-import threading
 from collections import OrderedDict
-from collections.abc import Callable, Generator
-from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable
+from typing import Any
 
-from tensorbind.errors import ClosedError
 from tensorbind.predictor import Predictor
 
-T = TypeVar("T")
 
-CLOSED = "The pool is closed. Make a new PredictorPool."
+def _nobody() -> None:
+    pass
 
 
-class WorkItem(Future[T], Generic[T]):
-    """A place in the line, and the future of its outcome.
+class Request:
+    """Asks for a worker: to do `work` on the worker's own thread, or as a lease to be lent it."""
 
-    One with no `work` asks for a loan: its result is the index of the member that is lent.
-    """
+    is_lease = False
+    priority: float = 0
+    """Lower numbers are served first."""
+    work: Callable[[Predictor], Any] | None = None
+    worker: Any = None
+    """The Worker that it has now."""
+    was_assigned = False
+    wake: Callable[[], object] = staticmethod(_nobody)
+    """Called when its place may have changed. It may be called more than once for one change."""
 
-    def __init__(
-        self, line: "RequestQueue", work: Callable[[Predictor], T] | None, owner: object = None
-    ) -> None:
-        super().__init__()
-        self._line = line
-        self.work = work
-        # Keeps the pool, and so its threads, alive until the work is done.
-        self.owner = owner
-
-    def cancel(self) -> bool:
-        # Only a ticket that has left the line can be cancelled, so a member never receives a cancelled one.
-        if self._line.withdraw(self):
-            self.work = self.owner = None
-            super().cancel()
-            self.set_running_or_notify_cancel()
-        return self.cancelled()
-
-    def __await__(self) -> Generator[Any, None, T]:
-        import asyncio
-
-        return asyncio.wrap_future(self).__await__()
+    def succeed(self, result: Any) -> None:
+        """Take what `work` gave."""
 
     def fail(self, error: BaseException) -> None:
-        """Set the error, unless there is an outcome already."""
-        with suppress(InvalidStateError):
-            self.set_exception(error)
+        """Take an error, unless there is an outcome already."""
+
+    def release(self) -> None:
+        """Called last, once the worker has gone on to other things."""
 
 
 class RequestQueue:
-    """Tickets are served in the order in which they came. Every method may be called from any thread.
+    """At most `capacity` requests are queued. Later ones wait outside, in order, for room.
 
-    No future with a caller's callbacks is completed under the lock.
+    The caller holds a lock. A change that was interrupted is completed by the next call.
     """
 
-    def __init__(self, members: int, capacity: int) -> None:
+    def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self.closed = False
-        # Re-entrant, because the garbage collector may end an abandoned `map`, which withdraws its tickets,
-        # in the middle of any method here.
-        self._lock = threading.RLock()
-        # A stack, so that light traffic stays on one member, whose buffers are in the cache.
-        self._idle = list(reversed(range(members)))
-        self._queued: OrderedDict[WorkItem[Any], None] = OrderedDict()
-        self._outside: OrderedDict[WorkItem[Any], Future[None]] = OrderedDict()
+        self.queued: OrderedDict[Request, None] = OrderedDict()
+        self.outside: OrderedDict[Request, None] = OrderedDict()
 
-    def __len__(self) -> int:
-        return len(self._queued)
+    def __contains__(self, request: Request) -> bool:
+        return request in self.queued or request in self.outside
 
-    def take_idle(self) -> int | None:
-        """A member that has nothing to do, if there is one. Then nobody is waiting."""
-        with self._lock:
-            return self._idle.pop() if self._idle else None
+    def add(self, request: Request) -> None:
+        if self.outside or len(self.queued) >= self.capacity:
+            self.outside[request] = None
+        else:
+            self._enqueue(request)
 
-    def enter(self, ticket: WorkItem[Any]) -> int | Future[None] | None:
-        """The member that must serve the ticket now, or None if it was queued.
+    def remove(self, request: Request) -> None:
+        self.queued.pop(request, None)
+        self.outside.pop(request, None)
 
-        If the queue is full, a future that completes when the ticket gets in or is turned away.
-        """
-        with self._lock:
-            if self.closed:
-                raise ClosedError(CLOSED)
-            if self._idle:
-                return self._idle.pop()
-            if len(self._queued) < self.capacity:
-                self._queued[ticket] = None
-                return None
-            admitted = self._outside[ticket] = Future()
-            admitted.set_running_or_notify_cancel()
-            return admitted
+    def first(self) -> Request | None:
+        """The next to be served, after letting in those that there is room for."""
+        while self.outside and len(self.queued) < self.capacity and (request := _first(self.outside)):
+            request.wake()
+            self._enqueue(request)
+            self.outside.pop(request, None)
+        return _first(self.queued)
 
-    def next_for(self, member: int) -> WorkItem[Any] | bool:
-        """The ticket that a free member must serve. With none: whether the member stays in service."""
-        with self._lock:
-            if (first := _pop_first(self._queued)) is not None:
-                self._admit()
-                return first[0]
-            if not self.closed:
-                self._idle.append(member)
-            return not self.closed
-
-    def withdraw(self, ticket: WorkItem[Any], *, only_outside: bool = False) -> bool:
-        """Take a waiting ticket out. False if it is not waiting."""
-        with self._lock:
-            if self._outside.pop(ticket, None) is not None:
-                return True
-            if only_outside or ticket not in self._queued:
-                return False
-            del self._queued[ticket]
-            self._admit()
-            return True
-
-    def close(self) -> list[int]:
-        """Turn away all but the queued work. Returns the idle members, which leave service."""
-        with self._lock:
-            self.closed = True
-            idle, self._idle = self._idle, []
-            outside, self._outside = self._outside, OrderedDict()
-            loans = [ticket for ticket in list(self._queued) if ticket.work is None]
-            for ticket in loans:
-                del self._queued[ticket]
-        for admitted in outside.values():
-            admitted.set_exception(ClosedError(CLOSED))
-        for ticket in [*loans, *outside]:
-            ticket.fail(ClosedError(CLOSED))
-        return idle
-
-    def clear(self) -> list[WorkItem[Any]]:
-        """Take every queued ticket out."""
-        with self._lock:
-            tickets, self._queued = list(self._queued), OrderedDict()
-        return tickets
-
-    def _admit(self) -> None:
-        if (first := _pop_first(self._outside)) is not None:
-            ticket, admitted = first
-            self._queued[ticket] = None
-            admitted.set_result(None)
+    def _enqueue(self, request: Request) -> None:
+        last = _first(reversed(self.queued))
+        self.queued[request] = None
+        if last is not None and last.priority > request.priority:
+            for later in [other for other in self.queued if other.priority > request.priority]:
+                self.queued.move_to_end(later)
 
 
-def _pop_first(waiting: OrderedDict[WorkItem[Any], T]) -> tuple[WorkItem[Any], T] | None:
-    try:
-        return waiting.popitem(last=False) if waiting else None
-    except KeyError:
-        return None
+def _first(requests: Any) -> Request | None:
+    for request in requests:
+        return request  # type: ignore[no-any-return]
+    return None

@@ -8,9 +8,9 @@ import numpy as np
 
 from tensorbind.config.base import brief
 from tensorbind.errors import ArgumentError
-from tensorbind.predictor.objects import ObjectTensor
-from tensorbind.tensor import Tensor
 from tensorbind.tensor.borrowing import is_on_device
+from tensorbind.tensor.objects import HoldsObjects, ObjectSlot
+from tensorbind.tensor.tensor import Tensor, tensor_over, unwrap
 
 
 def snapshot(inputs: Mapping[str, Any], *, deep: bool) -> dict[str, Any]:
@@ -37,10 +37,8 @@ def _borrowed(name: str, value: Any) -> Any:
 def _copied(name: str, value: Any) -> Any:
     if type(value) is np.ndarray and not value.dtype.hasobject:
         return value.copy()
-    if isinstance(value, ObjectTensor):
-        objects = ObjectTensor(None, value._dtype, name=value.name())
-        objects._value, objects._lod = value.copy_to_cpu(), value._lod
-        return objects
+    if isinstance(slot := unwrap(value), HoldsObjects):
+        return tensor_over(ObjectSlot(slot.name, slot.dtype, value.copy_to_cpu(), slot.lod), Tensor)
     if isinstance(value, Tensor):
         tensor = Tensor(name=value.name())
         tensor.copy_from(value)

@@ -1,23 +1,35 @@
 """One predictor of a pool, with the thread that works it."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from tensorbind.errors import ClosedError, ConcurrentUseError, UsageError
-from tensorbind.pool.request_queue import RequestQueue, WorkItem
-from tensorbind.pool.reuse import Prediction, reset_for_reuse
+from tensorbind.pool.request_queue import Request
 from tensorbind.predictor import Predictor, create_predictor
+from tensorbind.predictor.predictor import reset_for_reuse
 
 T = TypeVar("T")
 
 _this_thread = threading.local()
 
 
-def on_pool_thread(line: RequestQueue) -> bool:
-    """Whether the caller is a function or callback that a member of this line is running."""
-    return getattr(_this_thread, "line", None) is line
+@dataclass(frozen=True, slots=True)
+class Prediction:
+    """Work that is one `predict`. That replaces every input, so one may follow another with no reset."""
+
+    inputs: Mapping[str, Any]
+    timeout: float | None
+
+    def __call__(self, predictor: Predictor) -> dict[str, Any]:
+        return predictor.predict(self.inputs, timeout=self.timeout)
+
+
+def current_worker() -> "Worker | None":
+    """The worker whose own thread this is, in a function or callback that it runs."""
+    return getattr(_this_thread, "worker", None)
 
 
 def try_closing(predictor: Predictor) -> bool:
@@ -30,48 +42,30 @@ def try_closing(predictor: Predictor) -> bool:
 
 
 class Worker:
-    """It is idle in the line, serving one ticket, or lent. Only whoever has it then touches the predictor."""
+    """It is idle, or has one request. Only whoever serves that request then touches the predictor."""
 
-    def __init__(self, index: int, predictor: Predictor, line: RequestQueue) -> None:
+    def __init__(self, index: int, predictor: Predictor) -> None:
         self.index = index
         self.predictor = predictor
         self.config = predictor.config()
-        self.retired = threading.Event()
-        self.lent = False
-        self._line = line
+        self.request: Request | None = None
+        self.retired = False
         self._only_predicted = True
-        self._serving: WorkItem[Any] | None = None
-        self._mailbox: SimpleQueue[WorkItem[Any] | None] = SimpleQueue()
+        # True to look for work, and False to end the thread.
+        self._wakeups: SimpleQueue[bool] = SimpleQueue()
         self._thread: threading.Thread | None = None
 
-    def serve(self, ticket: WorkItem[Any]) -> None:
-        """Start on a ticket that has left the line. It does not block."""
-        ticket.set_running_or_notify_cancel()
-        if ticket.work is None:
-            self.lent = True
-            ticket.set_result(self.index)
-            return
+    def start_thread(self, when_done: Callable[[Request], object]) -> None:
+        """Start the thread unless it runs. Raises RuntimeError if the system has no more."""
         if self._thread is None:
-            # A daemon, because the interpreter joins other threads before it lets the pool close.
-            thread = threading.Thread(target=self._work, name=f"tensorbind-pool-{self.index}", daemon=True)
-            try:
-                thread.start()
-            except RuntimeError as error:
-                ticket.fail(UsageError(f"The pool cannot start a thread: {error}. Make the pool smaller."))
-                self.release()
-                return
+            # A daemon, or the end of the program would wait for it before anything could stop it.
+            name = f"tensorbind-pool-{self.index}"
+            thread = threading.Thread(target=self._work, args=[when_done], name=name, daemon=True)
+            thread.start()
             self._thread = thread
-        self._serving = ticket
-        self._mailbox.put(ticket)
 
-    def release(self) -> None:
-        """Go on to the next ticket, or back to the line."""
-        self.lent = False
-        ticket = self._line.next_for(self.index)
-        if isinstance(ticket, WorkItem):
-            self.serve(ticket)
-        elif not ticket:
-            self.retire()
+    def wake(self) -> None:
+        self._wakeups.put(True)
 
     def ready(self) -> Predictor:
         """The predictor, with nothing left on it by its last user."""
@@ -93,16 +87,16 @@ class Worker:
         return result
 
     def clone(self) -> Predictor:
-        """Another predictor with this member's weights. Any thread may call it."""
+        """Another predictor with this worker's weights. Any thread may call it."""
         try:
             return self.predictor.clone()
         except ClosedError:
             return create_predictor(self.config)
 
     def interrupt(self, error: BaseException) -> None:
-        """Fail the ticket being served, and ask its run to stop."""
-        if (ticket := self._serving) is not None:
-            ticket.fail(error)
+        """Fail the work in hand, and ask its run to stop."""
+        if (request := self.request) is not None and not request.is_lease:
+            request.fail(error)
             self.predictor.cancel()
 
     def retire(self) -> None:
@@ -111,30 +105,34 @@ class Worker:
             try_closing(self.predictor)
         finally:
             self.stop_thread()
-            self.retired.set()
+            self.retired = True
 
     def stop_thread(self) -> None:
         """Takes no lock, so the garbage collector may call it."""
-        self._mailbox.put(None)
+        self._wakeups.put(False)
 
     def join(self, timeout: float) -> None:
         if self._thread is not None:
             self._thread.join(timeout)
 
-    def _work(self) -> None:
-        _this_thread.line = self._line
-        while (ticket := self._mailbox.get()) is not None:
-            self._complete(ticket)
-            self._serving = None
-            self.release()
-            ticket.owner = None
-            del ticket  # Or an idle thread would keep the last result alive.
+    def _work(self, when_done: Callable[[Request], object]) -> None:
+        _this_thread.worker = self
+        while self._wakeups.get():
+            request = self.request
+            if request is not None and self._complete(request):
+                when_done(request)
+                request.release()
+            del request  # Or an idle thread would keep the last result alive.
+        self.stop_thread()  # An interrupted start can leave a second thread.
 
-    def _complete(self, ticket: WorkItem[Any]) -> None:
-        work, ticket.work = ticket.work, None
+    def _complete(self, request: Request) -> bool:
+        """False if there was nothing to do, as after a second wakeup for one request."""
+        work, request.work = request.work, None
+        if work is None:
+            return False
         try:
-            if work is not None and not ticket.done():
-                ticket.set_result(self.perform(work))
+            request.succeed(self.perform(work))
         except BaseException as error:
-            ticket.fail(error)
-            del ticket, work  # The error's traceback holds this frame.
+            request.fail(error)
+            del request, work  # The error's traceback holds this frame.
+        return True

@@ -1,76 +1,93 @@
 """`run_async`: a run that finishes on a thread of the predictor's own."""
 
 import threading
+import weakref
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
+from queue import SimpleQueue
 from typing import Any
 
-from tensorbind.predictor.executor import Executor
-from tensorbind.predictor.guard import in_flight
+from tensorbind.futures import SafeFuture
+from tensorbind.predictor.executor import Executor, Read
+from tensorbind.predictor.guard import Guard, in_flight
+from tensorbind.runtime.control import RunControl
 
 
-class RunFuture(Future[Any]):
+class RunFuture(SafeFuture[Any]):
     """A run that has started. `asyncio.wrap_future` and `concurrent.futures.wait` accept it."""
 
-    def __init__(self, stop: Callable[[], None]) -> None:
+    def __init__(self, control: RunControl) -> None:
         super().__init__()
-        self._stop = stop
+        self._control = control
+        self.run = -1
         self.set_running_or_notify_cancel()
 
     def cancel(self) -> bool:
         """Ask the run to stop. As for any running future this gives False; `result` tells how it ended."""
         if not self.done():
-            self._stop()
+            self._control.stop(self.run)
         return False
 
 
 class Background:
     def __init__(self) -> None:
-        self._worker: ThreadPoolExecutor | None = None
-        self._running: RunFuture | None = None
-        self._ending = threading.Lock()
+        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self._latest: weakref.ref[RunFuture] | None = None
+        weakref.finalize(self, self._jobs.put, None).atexit = False
 
-    def start(self, cycle: Executor, timeout: float | None, *, as_arrays: bool) -> RunFuture:
-        """Begin a run under the guard, and block the guard until it ends."""
-        launch: Callable[[], Any] = partial(cycle.launch, *cycle.begin(), timeout)
-        control = cycle.guard.control
-        future = RunFuture(partial(control.stop, control.runs))
-        # Graphs belong to the calling thread, so it queues the work, and the worker only awaits the event.
-        if cycle.session.place.is_cuda:
+    def start(self, future: RunFuture, executor: Executor, timeout: float | None, read: Read) -> None:
+        """Begin a run from inside the guard, and block the guard until it ends."""
+        guard, slots = executor.guard, executor.slots
+        executor.begin()
+        future.run = guard.control.runs
+        slots.gather()  # Inputs that are not ready are the caller's error, not the future's.
+        slots.check_lods()
+        finish = partial(_compute_and_commit, executor, timeout, read)
+        # Other libraries know only this thread's current stream, so it queues the work.
+        if slots.workspace.device.is_cuda:
             try:
-                launch = partial(tuple, launch())
+                finish = partial(executor.commit, executor.compute(slots, timeout), read)
             except Exception as error:
                 future.set_exception(error)
-                return future
-        self._worker = self._worker or ThreadPoolExecutor(1, "tensorbind-run")
-        self._running = future
-        cycle.guard.block(in_flight)
-        self._worker.submit(self._complete, cycle, launch, as_arrays, future)
-        return future
+                return
+        if self._thread is None:
+            # A daemon, or the end of the program would wait for the run before it could cancel it.
+            thread = threading.Thread(target=_work, args=[self._jobs], name="tensorbind-run", daemon=True)
+            thread.start()
+            self._thread = thread
+        job, latest = partial(_complete, finish, guard, future), weakref.ref(future)
+        # These happen together. See Note [Interrupts].
+        self._latest, guard.obstacle, guard.owner_thread = latest, in_flight, 0
+        self._jobs.put(job)
 
-    def stop(self) -> None:
-        """Cancel the run in flight, if any, and block until it has ended."""
-        with self._ending:
-            future = self._running
-        if future is not None:
+    def stop(self, only: RunFuture | None = None) -> None:
+        """Cancel the run in flight, if there is one and it is `only`, and block until it has ended."""
+        future = None if self._latest is None else self._latest()
+        if future is not None and only in (None, future):
             future.cancel()
-            wait([future])
+            future.exception()
 
     def close(self) -> None:
-        if self._worker is not None:
-            self._worker.shutdown(wait=False)
+        self._jobs.put(None)
 
-    def _complete(
-        self, cycle: Executor, launch: Callable[[], Any], as_arrays: bool, future: RunFuture
-    ) -> None:
-        settle: Callable[[], None]
-        try:
-            cycle.finish(*launch())
-            settle = partial(future.set_result, cycle.results(as_arrays=as_arrays))
-        except BaseException as error:
-            settle = partial(future.set_exception, error)
-        # First, so that whoever the future wakes finds the predictor free.
-        with self._ending:
-            self._running = cycle.guard.obstacle = None
-        settle()
+
+def _compute_and_commit(executor: Executor, timeout: float | None, read: Read) -> Any:
+    return executor.commit(executor.compute(executor.slots, timeout), read)
+
+
+def _work(jobs: SimpleQueue[Callable[[], None] | None]) -> None:
+    while job := jobs.get():
+        job()
+        del job  # Or an idle thread would keep the predictor and its last result alive.
+    jobs.put(None)  # An interrupted start can leave a second thread.
+
+
+def _complete(finish: Callable[[], Any], guard: Guard, future: RunFuture) -> None:
+    settle: Callable[[], None]
+    try:
+        settle = partial(future.set_result, finish())
+    except BaseException as error:
+        settle = partial(future.set_exception, error)
+    guard.obstacle = None  # First, so that whoever the future wakes finds the predictor free.
+    settle()

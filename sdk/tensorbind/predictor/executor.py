@@ -1,207 +1,177 @@
-"""One predictor's run, from its input handles to its output handles."""
+"""The one way to run: from a predictor's slots, through its runner, to one commit."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 from tensorbind.errors import ConfigError
-from tensorbind.graph.specs import TensorSpec
 from tensorbind.memory.cuda.stream import Stream
-from tensorbind.place import CPU
 from tensorbind.predictor.guard import Guard
-from tensorbind.predictor.inputs import InputHandle
 from tensorbind.predictor.lod_sources import LoDSources
-from tensorbind.predictor.objects import ObjectInput, ObjectOutput
-from tensorbind.predictor.outputs import OutputHandle
-from tensorbind.predictor.state.loop import StateLoop
+from tensorbind.predictor.slots import Slots
 from tensorbind.predictor.state.pairs import find_pairs
-from tensorbind.predictor.steady import BoundRun
+from tensorbind.predictor.workspace import StateValues, Workspace
 from tensorbind.runtime.control import watchdog
 from tensorbind.runtime.cuda.runner import CudaRunner
-from tensorbind.runtime.runner import Regions, Runner, Values
+from tensorbind.runtime.runner import Runner
 from tensorbind.runtime.session import Session
-from tensorbind.tensor.lod import LoD
+from tensorbind.runtime.table import Outputs
+from tensorbind.tensor.copying import copy_of
+from tensorbind.tensor.tensor import Tensor, tensor_over
 
-LoDs: TypeAlias = dict[str, LoD]
+# Turns a run's outputs into what its caller gets.
+Read: TypeAlias = Callable[[Outputs], Any]
 
 
 class Executor:
-    """A run is `begin`, `launch` and `finish`. The caller holds the guard, or has blocked it."""
+    """A run is `begin`, `compute` and `commit`. The caller is inside the guard, or has blocked it.
 
-    def __init__(
-        self,
-        session: Session,
-        callers_stream: Stream | None,
-        input_type: type[InputHandle],
-        output_type: type[OutputHandle],
-    ) -> None:
+    `begin` hides the old outputs, and only `commit` changes anything else that a user can see. So wherever
+    an exception comes, it leaves either the new run, or the old state and outputs that refuse to be read.
+    """
+
+    def __init__(self, session: Session, callers_stream: Stream | None) -> None:
         config, place = session.config, session.place
         if config.ragged is not None and config.state:
             raise ConfigError("ragged regroups the rows of each run, so state cannot follow them. Use one.")
-        self.session = session
-        pairs = find_pairs(config.state or {}, session.inputs, session.outputs)
-        growing = {pair.output: (pair.input, pair.grows) for pair in pairs if pair.grows is not None}
-        self.runner = (
-            CudaRunner(session, growing, callers_stream) if place.is_cuda else Runner(session, growing)
-        )
-        self.guard = Guard(self.runner.control)
-        stream = self.runner.stream
-        self.ragged = None
+        self.pairs = find_pairs(config.state or {}, session.inputs, session.outputs)
+        growing = {pair.output: (pair.input, pair.grows) for pair in self.pairs if pair.grows is not None}
+        self._gpu = CudaRunner(session, growing, callers_stream) if place.is_cuda else None
+        self.runner = runner = self._gpu or Runner(session, growing)
+        self._specs = session.inputs, session.outputs
+        self._ragged = None
         if config.ragged is not None:
-            from tensorbind.ragged.step.ragged_step import (
-                RaggedStep,  # A tenth of the import, which few models need.
-            )
+            # A tenth of the import, which few models need.
+            from tensorbind.ragged.step.ragged_step import RaggedStep
 
-            specs = session.inputs, session.outputs
-            self.ragged = RaggedStep(
+            self._ragged = RaggedStep(
                 config.ragged,
-                *specs,
+                *self._specs,
                 place=place,
                 threads=session.threads,
-                stream=stream,
-                trial=self.runner.run,
+                stream=runner.stream,
+                trial=runner.run_on,
+                counts=runner.counts,
             )
-        input_specs = self.ragged.input_specs if self.ragged else session.inputs
-        output_specs = self.ragged.output_specs if self.ragged else session.outputs
-        self._lod_sources = LoDSources(config.output_lod, input_specs, output_specs)
-        self._input_type = input_type
-        self.inputs = {spec.name: self.new_input(spec, self.guard) for spec in input_specs}
-        self.outputs = {
-            spec.name: (output_type if spec.is_bindable else ObjectOutput)(spec, self.guard, place, stream)
-            for spec in output_specs
-        }
-        self.state = StateLoop(pairs, self.inputs, self.outputs)
-        self._stateful = bool(pairs)
-        self._repeatable = config.timeout is None and not growing
-        # The run before this one, kept if the two may come to alternate.
-        self._earlier: BoundRun | None = None
+            self._specs = self._ragged.input_specs, self._ragged.output_specs
+        self._lod_sources = LoDSources(config.output_lod, *self._specs)
+        self.guard = Guard(runner.control)
+        self.slots = self.new_slots()
+        self._workspace = self.slots.workspace
 
-    def new_input(self, spec: TensorSpec, guard: Guard) -> InputHandle:
-        on_host = spec.ragged or not spec.is_bindable
-        home = CPU if on_host else self.session.input_places[spec.name]
-        kind = self._input_type if spec.is_bindable else ObjectInput
-        return kind(spec, guard, self.session.place, self.runner.stream, home)
+    def new_slots(self) -> Slots:
+        runner = self.runner
+        workspace = Workspace(self.guard, runner.session.place, runner.stream, runner.counts)
+        return Slots(*self._specs, self.pairs, runner.session.input_places, workspace)
 
-    def begin(self) -> tuple[Values, LoDs]:
-        """Count a run, drop the last results, and check and gather the inputs."""
+    def run(self, timeout: float | None, read: Read | None = None) -> Any:
+        """Run on the slots as they are, and give what `read` makes of the outputs, or else True. Blocks."""
+        self.begin()
+        return self.commit(self.compute(self.slots, timeout), read)
+
+    def begin(self) -> None:
         guard = self.guard
-        guard.note_run(self.inputs.values(), self.outputs.values())
-        last = guard.steady[0] if guard.steady else None
-        self.drop_results()
-        gathered = gather(self.inputs.values())
-        self._earlier = last if last and (self._stateful or last.is_held()) else None
+        if not guard.owner_thread:
+            guard.note_run(self.slots.inputs.values(), self.slots.outputs.values())
+        self._workspace.outputs = None
         guard.control.runs += 1
-        return gathered
 
-    def drop_results(self) -> None:
-        self.guard.has_result, self.guard.steady, self._earlier = False, None, None
-        for handle in self.outputs.values():
-            handle._deliver(None)
-
-    def launch(self, feeds: Values, lods: LoDs, timeout: float | None) -> tuple[Values, LoDs]:
-        """Run the model. On a GPU the work is only queued."""
-        targets = {name: handle._target for name, handle in self.outputs.items() if handle._target}
-        return self.compute(feeds, lods, targets, timeout)
-
-    def compute(
-        self, feeds: Values, lods: LoDs, targets: Regions, timeout: float | None
-    ) -> tuple[Values, LoDs]:
-        if timeout is not None:
-            watchdog.watch(self.guard.control, timeout)
-            try:
-                return self.compute(feeds, lods, targets, None)
-            finally:
-                watchdog.forget(self.guard.control)
-        if self.ragged is None:
-            results = self.runner.run(feeds, targets)
-            return results, self._lod_sources.carry(lods, results) if lods else lods
-        results, made = self.ragged.run(feeds, lods, self.runner.run)
-        self.runner.deliver(results, targets)
-        self.runner.repeat = None
-        return results, self._lod_sources.carry(lods, results) | made
-
-    def finish(self, results: Values, lods: LoDs) -> None:
-        """Wait for the results, then advance the state and hand them to the output handles."""
-        self.runner.wait()
-        launch = self.runner.repeat if self._repeatable else None
-        state_read = self.state.layout() if launch and self._stateful else []
-        if self._stateful:
-            self.state.advance(results)
-        if launch is not None:
-            self._arm(launch, results, state_read)
-        self._earlier = None
-        for name, handle in self.outputs.items():
-            handle._deliver(results[name], lods.get(name, ()))
-        self.guard.has_result = True
-
-    def results(self, *, as_arrays: bool) -> Any:
-        """Every output: copied to arrays by name, or as a list of read-only Tensors with no copy."""
-        for handle in self.outputs.values():
-            handle._used_at = self.guard.control.runs
-        if as_arrays:
-            return {name: handle._copy() for name, handle in self.outputs.items()}
-        return [handle._snapshot() for handle in self.outputs.values()]
-
-    def _arm(self, launch: Callable[[], None], results: Values, state_read: list[Any]) -> None:
-        ours = [results[name].storage for name, handle in self.outputs.items() if handle._target is None]
-        run, earlier = BoundRun(launch, ours, results, state_read), self._earlier
-        self.guard.steady = run, earlier if earlier and earlier.state_read == self.state.layout() else None
-
-    def repeat(self) -> bool:
-        """Repeat the last run, or if its results are held or are state, the one before it."""
-        guard = self.guard
-        if guard.steady is None:
-            return False
-        run, other = guard.steady
-        alternating = self._stateful or run.is_held()
-        if alternating:
-            if other is None or other.is_held():
-                return False
-            run, other = other, run
-        guard.control.runs += 1
+    def compute(self, slots: Slots, timeout: float | None) -> Outputs:
+        """The outputs for these slots, with the state that they leave. On a GPU the work is only queued."""
+        workspace, gpu = slots.workspace, self._gpu
         try:
-            run.launch()
-        except BaseException as error:
-            self.drop_results()
-            if not isinstance(error, Exception):
-                raise
-            # The long way round either explains the failure or finds that an output has changed its shape.
-            guard.control.raise_if_stopped()
-            guard.control.runs -= 1
-            return False
-        if alternating:
-            guard.steady = run, other
-            for name, handle in self.outputs.items():
-                handle._show(run.results[name])
-            self.state.take(run.results)
-        return True
+            if timeout is not None:
+                watchdog.watch(self.guard.control, timeout)
+            if workspace.input_lods:
+                slots.check_lods()
+            if gpu:
+                gpu.begin()
+            if self._ragged:
+                outputs = self._run_ragged(slots)
+            elif self.pairs:
+                state = slots.state.to_feed()
+                outputs = self.runner.run((state.key, *workspace.keys), partial(slots.gather, state))
+                slots.state.after(state, outputs)
+            else:
+                outputs = self.runner.run((None, *workspace.keys), slots.gather)
+        finally:
+            if timeout is not None:
+                watchdog.forget(self.guard.control)
+        if workspace.input_lods or workspace.output_places:
+            outputs = self._as_asked(outputs, workspace)
+        if gpu:
+            gpu.end((*outputs.values(), *workspace.targets.values()))
+        return outputs
 
-    def reset_for_reuse(self) -> None:
-        """Drop the inputs, results, shared memory and state. BufferPool and CUDA graphs stay."""
-        self.drop_results()
-        for output in self.outputs.values():
-            output.stop_sharing()
-            output._place = self.session.place
-        for handle in self.inputs.values():
-            handle.unset()
-        self.guard.forget_turns()
+    def wait(self) -> None:
+        """Block until the work that `compute` queued is done."""
+        if self._gpu:
+            self._gpu.wait()
+
+    def commit(self, outputs: Outputs, read: Read | None) -> Any:
+        if self._gpu:
+            self.wait()
+        # First, since it can run out of memory, and the caller would then try the same step again.
+        results = True if read is None else read(outputs)
+        workspace = self._workspace
+        state: StateValues = outputs.next_state or workspace.state
+        workspace.outputs, workspace.state = outputs, state
+        return results
+
+    def as_arrays(self, outputs: Outputs) -> dict[str, Any]:
+        """Every output by name, copied to memory that the caller owns."""
+        results, runs = {}, self.guard.control.runs
+        for name, slot in self.slots.outputs.items():
+            try:
+                results[name], slot.used_at = slot.copy_of(outputs.get(name, slot.target)), runs
+            except MemoryError as error:
+                raise slot.out_of_memory(error) from None
+        return results
+
+    def as_tensors(self, outputs: Outputs) -> list[Tensor | None]:
+        """Every output as a read-only Tensor that holds it. No copy."""
+        results: list[Tensor | None] = []
+        for name, slot in self.slots.outputs.items():
+            value, slot.used_at = outputs.get(name, slot.target), self.guard.control.runs
+            held = None if value is None else slot.snapshot_of(value, outputs.lods.get(name, ()))
+            results.append(None if held is None else tensor_over(held, Tensor))
+        return results
 
     def shrink(self) -> int:
         """Drop the buffers that nothing needs, and count their bytes."""
-        self.guard.steady = self._earlier = None
-        for handle in self.outputs.values():
-            handle._shrink()
-        freed = sum(handle._shrink() for handle in self.inputs.values())
-        if self.ragged is not None:
-            self.ragged.shrink()
+        for output in self.slots.outputs.values():
+            output.shrink()
+        _in_use = self.slots.pins()
+        freed = sum(slot.shrink() for slot in self.slots.inputs.values())
+        if self._ragged is not None:
+            self._ragged.shrink()
         return freed + self.runner.shrink()
 
+    def close(self) -> None:
+        """Let go of all memory, and of the model."""
+        self.slots.reset()
+        for slot in self.slots.inputs.values():
+            slot.close()
+        self._gpu = self._ragged = None
+        vars(self).pop("runner", None)
 
-def gather(inputs: Iterable[InputHandle]) -> tuple[Values, LoDs]:
-    """The inputs' data and LoDs by name. No copy."""
-    feeds, lods = {}, {}
-    for handle in inputs:
-        if (value := handle._feed()) is not None:
-            feeds[handle._name] = value
-            if handle._lod:
-                lods[handle._name] = handle._lod
-    return feeds, lods
+    def _run_ragged(self, slots: Slots) -> Outputs:
+        assert self._ragged is not None
+        feeds, targets = slots.gather()
+        results, lods = self._ragged.run(feeds, slots.workspace.input_lods, self.runner.run_on)
+        outputs = self.runner.deliver(Outputs(results), targets)
+        outputs.lods = lods
+        return outputs
+
+    def _as_asked(self, outputs: Outputs, workspace: Workspace) -> Outputs:
+        """A copy of `outputs` with the LoDs that they carry, and each in the place that was set for it."""
+        copy = Outputs(outputs)
+        copy.next_state = outputs.next_state
+        copy.lods = {
+            **self._lod_sources.carry(workspace.input_lods, workspace.targets | outputs),
+            **outputs.lods,
+        }
+        for name, place in workspace.output_places.items():
+            if (result := outputs.get(name)) is not None and result.place != place:
+                copy[name] = copy_of(result, place, workspace.stream)
+        return copy

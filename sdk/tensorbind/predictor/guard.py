@@ -1,138 +1,139 @@
 """One predictor, one thread at a time.
 
-Note [Turns]. The lock refuses calls that overlap. But two threads can also take turns call by call, and
+Note [Turns]. The guard refuses calls that overlap. But two threads can also take turns call by call, and
 each then reads a result of the other's input. So the guard notes whose inputs have not been run and whose
 outputs have not been read. When another thread replaces either, the one that lost it is told at its next
-call. A predictor may still move between threads, and one thread may fill it for another to run.
+call. A predictor may still move between threads, and one thread may fill it for another to run. While one
+thread alone uses it, that thread is the `owner_thread`, and there are no turns to track.
 
-Note [Fast paths]. While one thread alone uses the predictor it is `owner_thread`, and has no turns to track.
-`steady` is then the last run, ready to repeat, and the one before it if the two alternate between buffers.
-Whatever would change their bindings clears it.
+Note [Interrupts]. CPython raises a signal's exception, and switches threads, only on entering a function,
+after a call into C, and at the end of a loop. So assignments with no call between them happen together or
+not at all, and a `finally` that only assigns always completes. A lock cannot be used that way, because the
+exception may come between `acquire()` and the `try`.
 """
 
-import os
-import threading
+import time
 import weakref
 from collections.abc import Callable, Iterable
 from threading import get_ident
-from typing import TYPE_CHECKING
+from typing import Any, Protocol, TypeVar
 
-from tensorbind.errors import ClosedError, ConcurrentUseError, UsageError
+from tensorbind.bounded import BoundedDict
+from tensorbind.errors import ClosedError, ConcurrentUseError, RunCancelledError, UsageError
+from tensorbind.process import after_exit_handlers, after_fork
 from tensorbind.runtime.control import RunControl
 
-if TYPE_CHECKING:
-    from tensorbind.predictor.handle import Handle
-    from tensorbind.predictor.steady import BoundRun
+_Result = TypeVar("_Result")
 
 _CURE = "Give each thread its own predictor.clone(), or use a PredictorPool."
 _MOST_THREADS_TRACKED = 1024
+# How long the end of the program waits for a node to finish.
+_EXIT_SECONDS = 60.0
+
+
+class Used(Protocol):
+    """What the guard notes on a slot: the thread that last filled it, and the run count at its last use."""
+
+    name: str
+    user: int
+    used_at: int
 
 
 class Guard:
-    """The state that a predictor and its handles share. `with guard:` admits one thread, or raises."""
-
     __slots__ = (
         "__weakref__",
         "_lost_inputs",
         "_lost_outputs",
         "_readers",
-        "acquire",
         "control",
-        "handles",
-        "has_result",
+        "inside",
         "obstacle",
         "owner_thread",
-        "release",
-        "steady",
     )
 
     def __init__(self, control: RunControl) -> None:
-        lock = threading.RLock()
-        self.acquire = lock.acquire
-        self.release = lock.release
         self.control = control
-        # Weak, so that dropping a predictor frees its memory at once.
-        self.handles: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
-        self.has_result = False
-        self.obstacle: Callable[[], UsageError] | None = None
+        # The thread that is in a call, or 0.
+        self.inside = 0
         self.owner_thread = 0
-        self.steady: tuple[BoundRun, BoundRun | None] | None = None
-        self._readers: set[int] = set()
-        self._lost_inputs: dict[int, set[str]] = {}
-        self._lost_outputs: dict[int, set[str]] = {}
-        _guards.add(self)
+        self.obstacle: Callable[[], UsageError] | None = None
+        self.forget_turns()
+        _guards.add(weakref.ref(self, _guards.discard))
 
-    def __enter__(self) -> None:
-        if not self.acquire(False):
-            raise overlapping() if self.obstacle is None else self.obstacle()
-        if self.owner_thread != get_ident():
-            self.owner_thread = 0
-            if (obstacle := self.obstacle) is not None:
-                self.release()
-                raise obstacle()
+    def call(self, action: Callable[[Any], _Result], argument: Any) -> _Result:
+        """`action(argument)`, or raise if another thread is in a call. See Note [Interrupts]."""
+        me, outer = get_ident(), self.inside
+        try:
+            self.inside = self.inside or me
+            if self.inside != me or self.owner_thread != me:
+                self._admit(me)
+            return action(argument)
+        except RunCancelledError:
+            _end_if_exiting(me)
+            raise
+        finally:
+            if self.inside == me and outer != me:
+                self.inside = 0
 
-    def __exit__(self, *_: object) -> None:
-        self.release()
+    def _admit(self, me: int) -> None:
+        _end_if_exiting(me)
+        if self.inside != me:
+            raise (self.obstacle or overlapping)()
+        self.owner_thread = 0
+        if (obstacle := self.obstacle) is not None:
+            raise obstacle()
 
     def block(self, obstacle: Callable[[], UsageError]) -> None:
         """Refuse every call with this error, until `obstacle` is cleared."""
-        self.obstacle = obstacle
-        self.owner_thread = 0
-        self.steady = None
+        self.obstacle, self.owner_thread = obstacle, 0
 
     def forget_turns(self) -> None:
         """The last user has given up what it had not run or read, so no thread has lost anything."""
-        self._lost_inputs.clear()
-        self._lost_outputs.clear()
-        self._readers = set()
+        self._lost_inputs = BoundedDict[int, set[str]](_MOST_THREADS_TRACKED)
+        self._lost_outputs = BoundedDict[int, set[str]](_MOST_THREADS_TRACKED)
+        self._readers: set[int] = set()
         self.owner_thread = 0
-        for handle in list(self.handles.values()):
-            handle._used_at = -1
 
-    def note_fill(self, handle: "Handle") -> None:
-        me, runs = get_ident(), self.control.runs
+    def note_fill(self, slot: Used) -> None:
+        me, runs = self.inside, self.control.runs
         if not self.owner_thread:
-            if handle._used_at == runs and handle._user != me:
-                _note(self._lost_inputs, handle._user, [handle._name])
-            self._lost_inputs.get(me, set()).discard(handle._name)
+            if slot.used_at == runs and slot.user != me:
+                _note(self._lost_inputs, slot.user, [slot.name])
+            self._lost_inputs.get(me, set()).discard(slot.name)
             self._lost_outputs.pop(me, None)
-        handle._user, handle._used_at, handle._given_in_call = me, runs, False
+        slot.user, slot.used_at = me, runs
 
-    def note_run(self, inputs: Iterable["Handle"], outputs: Iterable["Handle"]) -> None:
-        """Call this before the run is counted."""
-        if self.owner_thread:
-            return
-        me, runs = get_ident(), self.control.runs
+    def note_run(self, inputs: Iterable[Used], outputs: Iterable[Used]) -> None:
+        """Call this before the run is counted, if there is no `owner_thread`."""
+        me, runs = self.inside, self.control.runs
         if lost := self._lost_inputs.pop(me, None):
             raise ConcurrentUseError(
                 f"Another thread replaced input {min(lost)!r} after this thread had filled it, so this run "
                 f"would have used the other's data. {_CURE}"
             )
         self._lost_outputs.pop(me, None)
-        fillers = {handle._user for handle in inputs if handle._used_at == runs}
+        fillers = {slot.user for slot in inputs if slot.used_at == runs}
         readers = (fillers or self._readers) | {me}
-        unread = [handle._name for handle in outputs if handle._used_at != runs]
+        unread = [slot.name for slot in outputs if slot.used_at != runs]
         for thread in self._readers - readers:
             _note(self._lost_outputs, thread, unread)
         self._readers = readers
         if readers == {me}:
             self.owner_thread = me
 
-    def note_read(self, handle: "Handle") -> None:
-        if not self.owner_thread and handle._name in (lost := self._lost_outputs.get(get_ident(), set())):
-            lost.remove(handle._name)
+    def note_read(self, slot: Used) -> None:
+        if not self.owner_thread and slot.name in (lost := self._lost_outputs.get(get_ident(), set())):
+            lost.remove(slot.name)
             raise ConcurrentUseError(
-                f"Another thread ran the predictor before this thread had read output {handle._name!r}, "
+                f"Another thread ran the predictor before this thread had read output {slot.name!r}, "
                 f"so its result is gone. {_CURE}"
             )
-        handle._used_at = self.control.runs
+        slot.used_at = self.control.runs
 
 
-def _note(losses: dict[int, set[str]], thread: int, names: list[str]) -> None:
+def _note(losses: BoundedDict[int, set[str]], thread: int, names: list[str]) -> None:
     if names:
-        losses.setdefault(thread, set()).update(names)
-        if len(losses) > _MOST_THREADS_TRACKED:
-            del losses[next(iter(losses))]
+        losses.put(thread, losses.get(thread, set()).union(names))
 
 
 def overlapping() -> UsageError:
@@ -156,13 +157,37 @@ def forked() -> UsageError:
     )
 
 
-_guards: weakref.WeakSet[Guard] = weakref.WeakSet()
+# Not a WeakSet, which cannot be listed while another thread adds to it.
+_guards: set[weakref.ref[Guard]] = set()
+_exiting_thread = 0
+
+
+def _live_guards() -> list[Guard]:
+    return [guard for reference in list(_guards) if (guard := reference())]
+
+
+def _end_if_exiting(me: int) -> None:
+    if _exiting_thread not in (0, me):
+        raise SystemExit  # It ends a daemon thread with no traceback.
 
 
 def _block_inherited_predictors() -> None:
-    for guard in list(_guards):
+    for guard in _live_guards():
         guard.block(forked)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_block_inherited_predictors)
+def _stop_other_threads() -> None:
+    """A thread that comes back from onnxruntime while the interpreter shuts down aborts the process."""
+    global _exiting_thread
+    _exiting_thread, deadline = get_ident(), time.monotonic() + _EXIT_SECONDS
+    for guard in _live_guards():
+        while guard.obstacle is not forked and time.monotonic() < deadline:
+            guard.owner_thread = 0
+            if not guard.inside and guard.obstacle is not in_flight:
+                break
+            guard.control.stop(guard.control.runs)
+            time.sleep(0.001)
+
+
+after_fork(_block_inherited_predictors)
+after_exit_handlers(_stop_other_threads)

@@ -1,188 +1,192 @@
-"""Output handles."""
+"""The slot of an output. It has no result of its own, and shows that of the last run to be committed."""
 
-from threading import get_ident
-from typing import Any
+from typing import Any, NoReturn
 
 from tensorbind.dtypes import Array, DataType
 from tensorbind.errors import NotReadyError, ShapeError, SharingError
 from tensorbind.graph.specs import TensorSpec
-from tensorbind.memory.cuda.stream import Stream
 from tensorbind.place import Place
-from tensorbind.predictor.guard import Guard
-from tensorbind.predictor.handle import Handle, exclusive
-from tensorbind.predictor.inputs import is_oversized
-from tensorbind.tensor import Tensor
+from tensorbind.predictor.slot import PredictorSlot, is_oversized
+from tensorbind.predictor.workspace import Workspace
+from tensorbind.runtime.table import Outputs
 from tensorbind.tensor.copying import copy_of, read_array
-from tensorbind.tensor.lod import LoD, LoDLike
+from tensorbind.tensor.lod import LoD
 from tensorbind.tensor.region import Region
 from tensorbind.tensor.shapes import Shape
+from tensorbind.tensor.slot import Slot
+from tensorbind.tensor.standalone import StandaloneSlot
 
 
-class OutputHandle(Handle):
-    """A model's output: the result of the last run, if that succeeded. Views of a result never change."""
+class _Edited(Outputs):
+    """A copy of a run's outputs that handles may change. The original belongs to the table of runs."""
 
-    _role = "Output"
+    lods: dict[str, LoD]
 
-    def __init__(self, spec: TensorSpec, guard: Guard, device: Place, stream: Stream | None) -> None:
-        super().__init__(spec, guard, device, stream)
-        self._target: Region | None = None
-        self._is_state = False
-        # The result as an array, on ordinary host memory. It does not count as a holder.
-        self._host: Array | None = None
 
-    def copy_to_cpu(self, out: Array | None = None) -> Any:
-        """Copy the result into `out`, or into a new array that the caller owns. Blocks until it is there.
+class OutputSlot(PredictorSlot):
+    __slots__ = ("_is_state", "target")
 
-        An optional output with no value gives None.
-        """
-        guard = self._guard
-        if out is None and guard.acquire(False):  # See Note [Fast paths].
-            try:
-                if self._host is not None and guard.owner_thread == get_ident() and guard.has_result:
-                    self._used_at = guard.control.runs
-                    return self._host.copy()
-            finally:
-                guard.release()
-        with guard:
-            if out is not None:
-                return super().copy_to_cpu(out)
-            self._begin_read()
-            return self._copy()
+    def __init__(self, spec: TensorSpec, workspace: Workspace, *, is_state: bool) -> None:
+        super().__init__(spec, "Output", workspace, workspace.device)
+        self._is_state = is_state
+        # The caller's memory that runs write to, if any.
+        self.target: Region | None = None
 
-    def data(self) -> Array | Tensor:
-        """A read-only view of the result, with no copy: an array on the host, a Tensor on CUDA.
+    @property
+    def region(self) -> Region | None:
+        outputs = self.workspace.outputs
+        return None if outputs is None else outputs.get(self.name, self.target)
 
-        It keeps its memory alive, and its values never change unless that memory is the caller's own.
-        """
-        with self._guard:
-            region = self._region
-            if region is None or region.place.kind != "cpu":
-                return self._view_of(self._read())
-            self._begin_read()
-            return region.over(region.storage.as_bytes(writable=False), region.dtype.dtype)
+    @property
+    def pending(self) -> Shape | None:
+        return self.target.shape if self.target else None
 
-    @exclusive
-    def set_lod(self, lod: LoDLike) -> None:
-        """Divide this result's rows into sequences. The next run replaces the LoD."""
-        super().set_lod(lod)
-        self._guard.steady = None
+    @property
+    def shared(self) -> bool:
+        return self.target is not None
 
-    @exclusive
-    def share_external_data(self, data: Any) -> None:
-        """Have each run write its result into this memory, which is kept alive. The present result goes."""
-        region = self._borrow(data)
-        self._check_target(region)
-        self._target, self._shared = region, True
-        self._deliver(None)
-        self._guard.steady = None
+    @property
+    def lod(self) -> LoD:
+        outputs = self.workspace.outputs
+        return () if outputs is None else outputs.lods.get(self.name, ())
 
-    @exclusive
-    def stop_sharing(self) -> None:
-        """Stop writing results to the caller's memory. The present result, if any, is copied out of it."""
-        if self._target is not None:
-            self._leave_target(self._target.place)
+    def set_lod(self, lod: LoD) -> None:
+        if (outputs := self._editable()) is not None:
+            outputs.lods[self.name] = lod
 
-    def _begin_read(self) -> None:
-        self._guard.note_read(self)
-        if not self._guard.has_result or (self._region is None and not self._spec.optional):
+    def result(self) -> Any:
+        """The result, which is not a holder. None for an optional output with no value."""
+        self.guard.note_read(self)
+        outputs = self.workspace.outputs
+        value = None if outputs is None else outputs.get(self.name, self.target)
+        if value is None and (outputs is None or not self.spec.optional):
             raise NotReadyError(
-                f"{self._subject} has no result: the predictor has not run since it was set up, or its last "
+                f"{self.subject} has no result: the predictor has not run since it was set up, or its last "
                 "run failed. Call run() first."
             )
+        return value
 
-    def _copy(self) -> Any:
-        """The result in memory that the caller owns."""
-        if self._region is None:
+    def copy_of(self, value: Any) -> Any:
+        """A result, in memory that the caller owns. Blocks until it is there."""
+        if value is None:
             return None
-        if self._region.place.kind == "cpu":
-            self._host = self._region.host()
-        return read_array(self._region, self._stream)
+        return read_array(value, self.stream) if value.place.is_cuda else value.host().copy()
 
-    def _snapshot(self) -> Tensor | None:
-        """The result as a read-only Tensor that holds it."""
-        if self._region is None:
+    def snapshot_of(self, value: Any, lod: LoD) -> Slot:
+        """A result, as the slot of a read-only Tensor that holds it."""
+        return StandaloneSlot.over(value.read_only(), self.name, lod, self.stream)
+
+    def copy_out(self, out: Array | None) -> Any:
+        return self.copy_of(self.result()) if out is None else super().copy_out(out)
+
+    def host_view(self, _: None) -> Array | None:
+        """The result as a read-only array that holds it, if it is in ordinary host memory."""
+        region = self.result()
+        if type(region) is not Region or region.place.kind != "cpu":
             return None
-        return self._over(self._region.read_only(), self._name, self._lod, self._stream)
+        return region.over(region.storage.as_bytes(writable=False), region.dtype.dtype)
 
-    def _deliver(self, result: Any, lod: LoD = ()) -> None:
-        if self._place is not self._device and self._target is None and result is not None:
-            result = copy_of(result, self._place or self._device, self._stream)
-            self._guard.steady = None
-        self._region, self._lod, self._host = result, lod, None
+    def reset(self) -> None:
+        self._write_to(None)
+        self.workspace.output_places.pop(self.name, None)
+        self.home = self.workspace.device
 
-    def _show(self, result: Region) -> None:
-        self._region, self._host = result, result.host()
+    def shrink(self) -> None:
+        """Move a result out of a buffer that is far too large for it."""
+        region = self.region
+        if region and self.target is None and not self._is_state and is_oversized(region):
+            self._show(copy_of(region, region.place, self.stream))
 
-    def _read(self) -> Region:
-        self._begin_read()
-        if self._region is None:
-            raise NotReadyError(f"{self._subject} is optional, and has no value. copy_to_cpu() gives None.")
-        # A Region of its own, so that the Storage's count alone tells whether the result is held.
-        return self._region.read_only()
+    # See Note [Slots].
 
-    def _write(self) -> Region:
+    def checkpoint(self) -> None:
+        """Each change leaves a whole result or none, so there is nothing to roll back."""
+
+    def roll_back(self, checkpoint: None) -> None:
+        pass
+
+    def read(self) -> Region:
+        region: Region | None = self.result()
+        if region is None:
+            raise NotReadyError(f"{self.subject} is optional, and has no value. copy_to_cpu() gives None.")
+        return region.read_only()
+
+    def write(self) -> NoReturn:
         raise SharingError(
-            f"{self._subject} is read-only, because views of a result never change. Read it with data(), "
+            f"{self.subject} is read-only, because views of a result never change. Read it with data(), "
             "or take a writable copy with copy_to_cpu()."
         )
 
-    def _prepare(self, shape: Shape, dtype: DataType) -> Region:
-        raise SharingError(f"{self._subject} is written by run() alone. Copy the data into an input handle.")
+    def prepare(self, shape: Shape, dtype: DataType) -> NoReturn:
+        raise SharingError(f"{self.subject} is written by run() alone. Copy the data into an input handle.")
 
-    def _resize(self, shape: Shape) -> None:
-        self._read()
+    def resize(self, shape: Shape) -> NoReturn:
+        self.read()
         raise ShapeError(
-            f"{self._subject} has {self.numel()} elements, so it cannot take shape {list(shape)}. "
+            f"{self.subject} has {self.numel()} elements, so it cannot take shape {list(shape)}. "
             "Keep the count: an output's size is set by the run."
         )
 
-    def _adopt(self, region: Region, *, shared: bool) -> None:
-        """Give the present result another shape. Sharing does not come this way."""
-        present = self._region
-        self._check_bindable(region)
+    def adopt(self, region: Region, *, shared: bool) -> None:
+        """Give the present result another shape."""
+        present = self.region
+        self.check_bindable(region)
         if present is None or region.nbytes != present.nbytes:
-            self._resize(region.shape)
-        else:
-            self._lod = self._lod if region.shape[:1] == present.shape[:1] else ()
-            self._region, self._host = present.reshaped(region.shape), None
-            self._guard.steady = None
+            self.resize(region.shape)
+        if region.shape[:1] != present.shape[:1]:
+            self.set_lod(())
+        self._show(present.reshaped(region.shape))
 
-    def _check_target(self, region: Region) -> None:
+    def share(self, region: Region) -> None:
         if self._is_state:
-            raise SharingError(f"{self._subject} is state, which swaps between buffers. Use get_state().")
-        self._check_bindable(region)
+            raise SharingError(f"{self.subject} is state, which swaps between buffers. Use get_state().")
+        self.check_bindable(region)
         if not region.writable:
             raise SharingError(
-                f"{self._subject} is written by each run, but the memory is read-only. Copy it."
+                f"{self.subject} is written by each run, but the memory is read-only. Copy it."
             )
-        self._check_overlap(region, written=True)
+        self.workspace.check_overlap(self.index, region, written=True)
+        self._show(None)
+        self.set_lod(())
+        self._write_to(region)
 
-    def _move(self, place: Place) -> None:
-        self._check_place(place)
-        if self._target is not None or (self._region is not None and self._region.place != place):
+    def stop_sharing(self) -> None:
+        if self.target is not None:
+            self._leave_target(self.target.place)
+
+    def move(self, place: Place) -> None:
+        self.check_place(place)
+        if self.target is not None or (self.region is not None and self.region.place != place):
             self._leave_target(place)
-        self._place = self._device if place == self._device else place
-        self._guard.steady = None
+        self.home = self.workspace.output_places[self.name] = place
 
     def _leave_target(self, place: Place) -> None:
-        self._region = self._region and copy_of(self._region, place, self._stream)
-        self._target, self._shared, self._host = None, False, None
-        self._guard.steady = None
+        self._show(self.region and copy_of(self.region, place, self.stream))
+        self._write_to(None)
 
-    def _known_shape(self) -> Shape | None:
-        region = self._region or self._target
-        return region.shape if region else None
+    def _write_to(self, target: Region | None) -> None:
+        space, index = self.workspace, self.index
+        key, start, size = (target.key, target.address, target.nbytes) if target else (None, 0, 0)
+        # No call comes between these. See Note [Interrupts].
+        self.target, space.keys[index], space.starts[index], space.ends[index] = (
+            target,
+            key,
+            start,
+            start + size,
+        )
+        if target is not None:
+            space.targets[self.name] = target
+        elif self.name in space.targets:
+            del space.targets[self.name]
 
-    def _written_region(self) -> Region | None:
-        return self._target
+    def _show(self, region: Region | None) -> None:
+        if (outputs := self._editable()) is not None:
+            outputs[self.name] = region
 
-    _bound_region = _written_region
-
-    def _shrink(self) -> None:
-        """Move a result out of a buffer that is far too large for it."""
-        if self._region and self._target is None and not self._is_state and is_oversized(self._region):
-            self._leave_target(self._region.place)
-
-    def _release(self) -> None:
-        super()._release()
-        self._target = self._host = None
+    def _editable(self) -> _Edited | None:
+        outputs = self.workspace.outputs
+        if outputs is not None and not isinstance(outputs, _Edited):
+            edited = _Edited(outputs)
+            edited.lods = dict(outputs.lods)
+            outputs = self.workspace.outputs = edited
+        return outputs

@@ -2,11 +2,11 @@
 
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
-from threading import get_ident
-from typing import Any, ClassVar, Literal, NoReturn, Self, overload
+from typing import Any, ClassVar, Literal, NoReturn, Self, TypeVar, overload
 
 import numpy as np
 
@@ -20,19 +20,20 @@ from tensorbind.memory.cuda.stream import Stream
 from tensorbind.place import Place
 from tensorbind.predictor import feeding
 from tensorbind.predictor import guard as refusals
-from tensorbind.predictor.background import Background
+from tensorbind.predictor.background import Background, RunFuture
 from tensorbind.predictor.backoff import Backoff
-from tensorbind.predictor.executor import Executor
+from tensorbind.predictor.executor import Executor, Read
 from tensorbind.predictor.feeding import Inputs
-from tensorbind.predictor.inputs import InputHandle
-from tensorbind.predictor.outputs import OutputHandle
+from tensorbind.predictor.handles import InputHandle, OutputHandle
 from tensorbind.predictor.warmup import warm_up
 from tensorbind.runtime.cuda.graphs import GraphStatus
+from tensorbind.runtime.runner import Runner
 from tensorbind.runtime.session import Session
 from tensorbind.state.saved import SavedState
 from tensorbind.tensor import Tensor
 from tensorbind.tensor.shapes import ShapeLike
 
+_Result = TypeVar("_Result")
 ConfigLike = Config | str | os.PathLike[str] | bytes
 
 
@@ -63,11 +64,15 @@ class Predictor:
             raise ConfigError(
                 "A stream was given, but device is 'cpu'. Set device='cuda', or pass no stream."
             )
-        self._executor = cycle = Executor(session, callers, self.input_handle_type, self.output_handle_type)
-        self._guard, self._inputs, self._outputs = cycle.guard, cycle.inputs, cycle.outputs
-        self._input_names = [name for name in cycle.inputs if name not in session.overridable]
-        self._state_pairs = {pair.output: pair.input for pair in cycle.state.pairs}
-        self._given_last: list[str] = []
+        self._executor = executor = Executor(session, callers)
+        self._guard, self._slots = executor.guard, executor.slots
+        self._inputs = {n: self.input_handle_type._over(slot) for n, slot in self._slots.inputs.items()}
+        self._outputs = {n: self.output_handle_type._over(slot) for n, slot in self._slots.outputs.items()}
+        self._input_names = [name for name in self._inputs if name not in session.overridable]
+        self._state_pairs = {pair.output: pair.input for pair in executor.pairs}
+        # The inputs that `run` and `predict` can give for one call only. State goes on.
+        self._transient = [name for name in self._inputs if name not in self._state_pairs.values()]
+        self._timeout = session.config.timeout
         self._shrinks, self._clears = Backoff(), Backoff()
         self._background = Background()
 
@@ -93,6 +98,14 @@ class Predictor:
         """How many CUDA graphs were captured and replayed, and why runs go without one."""
         return self._session().graphs.status()
 
+    def stats(self) -> dict[str, int]:
+        """Counts of `runs`, and of the slow steps in them: `binds`, `allocations` and `reruns`.
+
+        In a loop over shapes that it has seen, only `runs` grows. The names may change between releases.
+        """
+        counts = self._slots.workspace.counts
+        return {"runs": self._guard.control.runs} | {n: counts[n] for n in ("binds", "allocations", "reruns")}
+
     def get_input_names(self) -> list[str]:
         """The inputs in the model's order. Overridable initializers are only in `input_specs`."""
         return list(self._input_names)
@@ -115,10 +128,10 @@ class Predictor:
 
     def input_specs(self) -> list[TensorSpec]:
         """What each input takes. State, optional inputs and overridable initializers are `optional`."""
-        return copy.deepcopy([handle._spec for handle in self._inputs.values()])
+        return copy.deepcopy([slot.spec for slot in self._slots.inputs.values()])
 
     def output_specs(self) -> list[TensorSpec]:
-        return copy.deepcopy([handle._spec for handle in self._outputs.values()])
+        return copy.deepcopy([slot.spec for slot in self._slots.outputs.values()])
 
     @overload
     def run(self, inputs: None = None, *, timeout: float | None = None) -> Literal[True]: ...
@@ -130,28 +143,21 @@ class Predictor:
         `inputs`, a list in the model's order or a dict, are copied into the handles first. The results then
         come back as read-only Tensors, with no copy. `timeout` is in seconds, and overrides the Config's.
         """
-        guard = self._guard
-        if inputs is None and timeout is None and guard.acquire(False):
-            try:
-                if guard.owner_thread == get_ident() and self._executor.repeat():
-                    return True
-            finally:
-                guard.release()
-        with guard:
-            self._run(inputs, timeout)
-            return True if inputs is None else self._executor.results(as_arrays=False)
+        limit = self._timeout if timeout is None else _time_limit(timeout)
+        if inputs is None:
+            return self._guard.call(self._executor.run, limit)
+        return self._guard.call(self._run_on, (inputs, limit, self._executor.as_tensors))
 
     def predict(self, inputs: Mapping[str, Any], *, timeout: float | None = None) -> dict[str, Any]:
         """Copy `inputs` in, run, and copy the results out to arrays that the caller owns. Blocks."""
-        if not isinstance(inputs, dict | Mapping):
+        if type(inputs) is not dict and not isinstance(inputs, Mapping):
             raise ArgumentError(
                 f"predict() takes a dict with the keys {self._input_names}, but it got a "
                 f"{type(inputs).__name__}. Name the inputs, or pass a list to run()."
             )
-        with self._guard:
-            self._run(inputs, timeout)
-            results: dict[str, Any] = self._executor.results(as_arrays=True)
-            return results
+        limit = self._timeout if timeout is None else _time_limit(timeout)
+        results: dict[str, Any] = self._guard.call(self._run_on, (inputs, limit, self._executor.as_arrays))
+        return results
 
     def run_async(self, inputs: Inputs | None = None, *, timeout: float | None = None) -> Future[Any]:
         """Start a run. Until its future is done, the predictor refuses other calls.
@@ -159,10 +165,21 @@ class Predictor:
         The future gives what `predict` does if `inputs` is a dict, and otherwise the outputs as read-only
         Tensors. `inputs` are copied before this returns. Leave shared and viewed inputs alone until the end.
         """
-        with self._guard:
-            limit = self._time_limit(timeout)
-            self._fill(inputs)
-            return self._background.start(self._executor, limit, as_arrays=isinstance(inputs, Mapping))
+        limit = self._timeout if timeout is None else _time_limit(timeout)
+        executor, future = self._executor, RunFuture(self._guard.control)
+
+        def start() -> None:
+            if inputs is not None:
+                self._fill(inputs)
+            read = executor.as_arrays if isinstance(inputs, Mapping) else executor.as_tensors
+            self._background.start(future, executor, limit, read)
+
+        try:
+            self._guarded(start)
+        except BaseException:
+            self._background.stop(only=future)  # Nobody has its future to wait for.
+            raise
+        return future
 
     def cancel(self) -> None:
         """Make the run in progress, if any, raise RunCancelledError. Any thread may call it.
@@ -178,13 +195,8 @@ class Predictor:
 
         An input in neither `inputs` nor `shapes` is its handle's data, or else zeros; unknown sizes are 1.
         """
-        with self._guard:
-            warm_up(
-                self._executor,
-                self._by_name({} if inputs is None else inputs),
-                {} if shapes is None else shapes,
-                runs,
-            )
+        named = self._by_name({} if inputs is None else inputs)
+        self._guarded(partial(warm_up, self._executor, named, {} if shapes is None else shapes, runs))
 
     def clone(self, *, share_weights: bool = True, stream: Any = None) -> Self:
         """A predictor with handles and state of its own. Any thread may call this, at any time.
@@ -203,18 +215,24 @@ class Predictor:
 
         Called after every run, it acts only every few seconds. Calling it twice always acts.
         """
-        with self._guard:
+
+        def shrink() -> int:
             if not self._shrinks.is_due(self._guard.control.runs):
                 return 0
             freed = self._executor.shrink()
-            self._executor.session.shrink_arena()
+            self._session().shrink_arena()
             return max(freed, trim_caches()) if self._place.is_cuda else freed
+
+        return self._guarded(shrink)
 
     def clear_intermediate_tensor(self) -> None:
         """Give back the idle memory of the model's intermediate values, paced like `try_shrink_memory`."""
-        with self._guard:
+
+        def clear() -> None:
             if self._clears.is_due(self._guard.control.runs):
-                self._executor.session.shrink_arena()
+                self._session().shrink_arena()
+
+        self._guarded(clear)
 
     def state_pairs(self) -> dict[str, str]:
         """For each output that is fed back, its input."""
@@ -222,23 +240,19 @@ class Predictor:
 
     def get_state(self) -> SavedState:
         """A copy of the state by input name, which the caller owns and may pickle. Blocks."""
-        with self._guard:
-            return self._executor.state.get()
+        return self._guarded(self._slots.state.get)
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Copy in a whole state, as from `get_state`. On an error the state stays as it was."""
-        with self._guard:
-            self._executor.state.set(state)
+        self._guard.call(self._slots.state.set, state)
 
     def reset_state(self) -> None:
         """Start the next run from the initial state."""
-        with self._guard:
-            self._executor.state.reset()
+        self._guarded(self._slots.state.reset)
 
     def end_profiling(self) -> Path:
         """Stop profiling, for clones too, and give the trace file."""
-        with self._guard:
-            path = self._executor.session.model.session.end_profiling() if self._config.profile else ""
+        path = self._guarded(lambda: self._config.profile and self._session().model.session.end_profiling())
         if not path:
             raise UsageError("No profile is being taken. Create the predictor with Config(profile='prefix').")
         return Path(path)
@@ -248,14 +262,11 @@ class Predictor:
         guard = self._guard
         if guard.obstacle is refusals.in_flight:
             self._background.stop()
-        if guard.obstacle is not None:
-            return
-        with guard:
-            guard.block(refusals.closed)
-            for handle in (*self._inputs.values(), *self._outputs.values()):
-                handle._release()
+        if guard.obstacle is None:
+            guard.call(guard.block, refusals.closed)
+        if guard.obstacle is refusals.closed:
             self._background.close()
-            del self._executor
+            self._executor.close()
 
     def __enter__(self) -> Self:
         self._check_open()
@@ -276,46 +287,45 @@ class Predictor:
             raise obstacle()
 
     def _session(self) -> Session:
-        cycle = self.__dict__.get("_executor")
+        runner = vars(self._executor).get("runner")  # First, since another thread may be closing it.
         self._check_open()
-        assert isinstance(cycle, Executor)
-        return cycle.session
+        assert isinstance(runner, Runner)
+        return runner.session
 
-    def _run(self, inputs: Inputs | None, timeout: float | None) -> None:
-        limit = self._config.timeout if timeout is None else self._time_limit(timeout)
-        if inputs is not None:
-            self._fill(inputs)
-            if limit is None and self._guard.owner_thread and self._executor.repeat():
-                return
-        cycle = self._executor
-        cycle.finish(*cycle.launch(*cycle.begin(), limit))
+    def _guarded(self, action: Callable[[], _Result]) -> _Result:
+        return self._guard.call(lambda _: action(), None)
 
-    def _fill(self, inputs: Inputs | None) -> None:
-        if inputs is not None and not feeding.refill(self._inputs, inputs, self._given_last):
-            try:
-                named = inputs if type(inputs) is dict else self._by_name(inputs)
-                feeding.fill(self._inputs, named, self._given_last)
-            except BaseException:
-                self._executor.drop_results()
-                raise
-            self._given_last = [name for name in named if name not in self._state_pairs.values()]
+    def _run_on(self, request: tuple[Inputs, float | None, Read]) -> Any:
+        inputs, timeout, read = request
+        self._fill(inputs)
+        return self._executor.run(timeout, read)
+
+    def _fill(self, inputs: Inputs) -> None:
+        slots = self._slots
+        try:
+            named = inputs if type(inputs) is dict else self._by_name(inputs)
+            feeding.fill(slots.inputs, named, slots.workspace, self._transient)
+        except BaseException:
+            slots.workspace.outputs = None
+            raise
 
     def _by_name(self, inputs: Inputs) -> Mapping[str, Any]:
-        required = [name for name, handle in self._inputs.items() if not handle._spec.optional]
+        required = [name for name, slot in self._slots.inputs.items() if not slot.spec.optional]
         return feeding.by_name(inputs, self._input_names, required)
 
-    def _time_limit(self, timeout: object) -> float | None:
-        if timeout is None:
-            return self._config.timeout
-        if (
-            isinstance(timeout, bool)
-            or not isinstance(timeout, int | float | np.floating | np.integer)
-            or not 0 < timeout <= MAX_TIMEOUT
-        ):
-            raise ArgumentError(
-                f"timeout is None, or seconds above 0 and up to {MAX_TIMEOUT:g}, but it is {brief(timeout)}."
-            )
-        return float(timeout)
+
+def _time_limit(timeout: object) -> float:
+    is_number = type(timeout) in (float, int) or isinstance(timeout, np.floating | np.integer)
+    if not is_number or not 0 < timeout <= MAX_TIMEOUT:  # type: ignore[operator]
+        raise ArgumentError(
+            f"timeout is None, or seconds above 0 and up to {MAX_TIMEOUT:g}, but it is {brief(timeout)}."
+        )
+    return float(timeout)  # type: ignore[arg-type]
+
+
+def reset_for_reuse(predictor: Predictor) -> None:
+    """Leave nothing of one user's for the next to see. Buffers and CUDA graphs stay."""
+    predictor._guarded(predictor._slots.reset)
 
 
 def create_predictor(config: ConfigLike, *, stream: Any = None) -> Predictor:

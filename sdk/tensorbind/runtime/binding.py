@@ -1,8 +1,4 @@
-"""IOBinding by raw address, and the outputs that onnxruntime allocates itself.
-
-A binding holds no memory. It may be run only while the caller holds Regions at the very addresses and
-shapes that it was made from, which is why bindings are looked up by those and by nothing else.
-"""
+"""IOBinding by raw address, and the outputs that onnxruntime allocates itself."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -27,11 +23,11 @@ def bind(
     model: LoadedModel,
     inputs: Mapping[str, Region],
     outputs: Mapping[str, Region],
-    loose: Mapping[str, Place],
+    ort_allocated: Mapping[str, Place],
 ) -> Any:
-    """A binding of contiguous regions. The `loose` outputs come first, and onnxruntime allocates them."""
+    """A binding of contiguous regions. It holds none of them. The `ort_allocated` outputs come first."""
     binding = model.new_binding()
-    for name, place in loose.items():
+    for name, place in ort_allocated.items():
         binding.bind_output(name, ort_device(place))
     for attach, regions in (binding.bind_input, inputs), (binding.bind_output, outputs):
         for name, region in regions.items():
@@ -40,20 +36,20 @@ def bind(
     return binding
 
 
-def collect(value: Any, buffers: BufferPool, others: Iterable[Region], stream: Stream | None) -> Region:
+def collect(value: Any, pool: BufferPool, others: Iterable[Region], stream: Stream | None) -> Region:
     """An OrtValue as memory of ours: adopted if it is large, on the host and no alias, or else copied.
 
     A copy on a GPU is queued on `stream` behind the run. onnxruntime reuses the memory in the same order.
     """
     shape = tuple(value.shape())
     address = value.data_ptr() if 0 not in shape else 0
-    nbytes = math.prod(shape) * buffers.dtype.itemsize
-    theirs = Region(Storage(address, nbytes, buffers.place, value), buffers.dtype, shape)
-    adoptable = nbytes >= SMALLEST_ADOPTED and not buffers.place.is_cuda and not buffers.dtype.is_extended
+    nbytes = math.prod(shape) * pool.dtype.itemsize
+    theirs = Region(Storage(address, nbytes, pool.place, value), pool.dtype, shape)
+    adoptable = nbytes >= SMALLEST_ADOPTED and not pool.place.is_cuda and not pool.dtype.is_extended
     if adoptable and not any(theirs.overlaps(other) for other in others):
-        return buffers.keep(region_of_array(value.numpy()))
-    ours = buffers.take(shape)
-    if buffers.dtype.bits < 8:
+        return pool.keep(region_of_array(value.numpy()).storage, shape)
+    ours = pool.reserve(shape)
+    if pool.dtype.bits < 8:
         copy_region(packed_bytes(ours), packed_bytes(theirs), stream)
     else:
         copy_region(ours, theirs, stream)

@@ -1,12 +1,14 @@
 """Stopping a run: on request, or at a time limit."""
 
 import math
-import os
 import threading
 import time
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from tensorbind.errors import RunCancelledError, RunTimeoutError
+from tensorbind.process import after_fork
 
 
 class RunControl:
@@ -51,43 +53,53 @@ class RunControl:
 
 
 class _Watchdog:
-    """One thread that stops overdue runs. It is woken only for a deadline earlier than its next look."""
+    """One thread that stops overdue runs. It is woken only for a deadline earlier than its next look.
+
+    It shares no lock with the runs, so a run costs it nothing and an interrupted one cannot block it.
+    """
 
     def __init__(self) -> None:
         self._deadlines: dict[RunControl, tuple[float, int, float]] = {}
-        self._changed = threading.Condition()
+        self._wakeups: SimpleQueue[float] = SimpleQueue()
         self._next_look = math.inf
         self._thread: threading.Thread | None = None
 
     def watch(self, control: RunControl, time_limit: float) -> None:
         deadline = time.monotonic() + time_limit
-        with self._changed:
-            self._deadlines[control] = deadline, control.runs, time_limit
+        self._deadlines[control] = deadline, control.runs, time_limit
+        if deadline < self._next_look:
             if self._thread is None:
-                self._thread = threading.Thread(target=self._patrol, name="tensorbind-timeouts", daemon=True)
-                self._thread.start()
-            elif deadline < self._next_look:
-                self._changed.notify()
+                thread = threading.Thread(target=self._patrol, name="tensorbind-timeouts", daemon=True)
+                thread.start()
+                self._thread = thread
+            self._wakeups.put(deadline)
 
     def forget(self, control: RunControl) -> None:
-        with self._changed:
-            self._deadlines.pop(control, None)
+        self._deadlines.pop(control, None)
 
     def _patrol(self) -> None:
-        with self._changed:
-            while True:
-                self._stop_overdue()
-                self._next_look = min((entry[0] for entry in self._deadlines.values()), default=math.inf)
-                self._changed.wait(min(self._next_look - time.monotonic(), threading.TIMEOUT_MAX))
+        next_look = math.inf
+        while True:
+            # The look stays planned after its run has ended, so that the runs that follow need not wake it.
+            with suppress(Empty):
+                wait = min(max(next_look - time.monotonic(), 0), threading.TIMEOUT_MAX)
+                next_look = min(next_look, self._wakeups.get(timeout=wait))
+            self._next_look = math.inf  # A run that the next line misses now wakes it.
+            now = time.monotonic()
+            self._next_look = next_look = min(
+                self._stop_overdue(now), next_look if next_look > now else math.inf
+            )
 
-    def _stop_overdue(self) -> None:
-        now = time.monotonic()
-        for control, (deadline, run, time_limit) in list(self._deadlines.items()):
-            if deadline <= now:
+    def _stop_overdue(self, now: float) -> float:
+        """Gives the earliest deadline that is still to come."""
+        earliest = math.inf
+        for control, (deadline, run, time_limit) in self._deadlines.copy().items():
+            if deadline > now:
+                earliest = min(earliest, deadline)
+            elif run == control.runs:
                 control.stop(run, time_limit)
-                del self._deadlines[control]
+        return earliest
 
 
 watchdog = _Watchdog()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _Watchdog.__init__(watchdog))
+after_fork(lambda: _Watchdog.__init__(watchdog))

@@ -1,13 +1,15 @@
-"""Output shapes, foretold so that results can be written straight into buffers of ours.
+"""Output shapes, guessed so that results can be written straight into buffers of ours.
 
 Declared shapes can be wrong or depend on data, so every source of a guess is dropped the first time that a
 result contradicts it. onnxruntime rejects a wrong guess, so one costs a second run and never a wrong result.
+A second run would draw other random numbers or repeat a custom operator's effects, so those graphs get none.
 """
 
 from collections.abc import Hashable, Mapping
 from typing import TypeAlias
 
-from tensorbind.graph.specs import TensorSpec
+from tensorbind.bounded import BoundedDict
+from tensorbind.graph.specs import TensorSpec, named_axes
 from tensorbind.tensor.region import Region
 from tensorbind.tensor.shapes import MAX_BYTES, Shape
 
@@ -21,36 +23,35 @@ _Size: TypeAlias = int | tuple[str, int]
 
 
 class OutputShapeCache:
-    def __init__(self, inputs: list[TensorSpec], outputs: list[TensorSpec], growing: Growing) -> None:
+    def __init__(
+        self, inputs: list[TensorSpec], outputs: list[TensorSpec], growing: Growing, may_run_twice: bool
+    ) -> None:
         self._names = [spec.name for spec in outputs]
-        self._learned: dict[Hashable, Guesses] = {}
+        self._learned = BoundedDict[Hashable, Guesses](MOST_SIGNATURES)
         # An output that is also an input comes back as an alias, and a buffer given for it is not written.
-        self._data_dependent = set(self._names) & {spec.name for spec in inputs}
+        aliases = set(self._names) & {spec.name for spec in inputs}
+        self._data_dependent = aliases if may_run_twice else set(self._names)
         self._growing = dict(growing)
         self._steps: list[_Size] | None = None
-        axes = {
-            dim: (spec.name, axis)
-            for spec in reversed(inputs)
-            for axis, dim in enumerate(spec.shape or ())
-            if isinstance(dim, str)
-        }
+        axes = named_axes(inputs)
         self._declared: dict[str, list[_Size]] = {
             spec.name: [dim if isinstance(dim, int) else axes[dim] for dim in spec.shape if dim is not None]
             for spec in outputs
             if spec.shape is not None and all(isinstance(dim, int) or dim in axes for dim in spec.shape)
         }
 
-    def is_foreseeable(self, name: str) -> bool:
-        return name not in self._data_dependent
+    def is_data_dependent(self, name: str) -> bool:
+        """Whether this output's shape is never to be guessed."""
+        return name in self._data_dependent
 
-    def learned(self, signature: Hashable) -> Guesses | None:
-        """The shapes that this signature gave before. None stands for one that is not to be guessed."""
-        return self._learned.get(signature)
-
-    def guess(self, inputs: Mapping[str, Region]) -> Guesses:
-        """The shapes that a new signature will probably give."""
-        steps = {_size(step, inputs) for step in self._steps or ()}
-        step = steps.pop() if len(steps) == 1 else None
+    def expect(self, signature: Hashable, inputs: Mapping[str, Region]) -> Guesses:
+        """The shapes that this signature gave before, or will probably give. None where there is no guess."""
+        if learned := self._learned.get(signature):
+            return learned
+        step = None
+        if self._steps:
+            steps = {_size(step, inputs) for step in self._steps}
+            step = steps.pop() if len(steps) == 1 else None
         return {name: self._guess(name, inputs, step) for name in self._names}
 
     def _guess(self, name: str, inputs: Mapping[str, Region], step: int | None) -> Shape | None:
@@ -70,15 +71,10 @@ class OutputShapeCache:
             count *= size or 1
         return tuple(sizes) if count < MAX_BYTES >> 4 else None
 
-    def learn(
-        self,
-        signature: Hashable,
-        inputs: Mapping[str, Region],
-        guesses: Guesses,
-        results: Mapping[str, Region],
-    ) -> None:
+    def learn(self, signature: Hashable, inputs: Mapping[str, Region], results: Mapping[str, Region]) -> None:
+        """Take note of a run in which onnxruntime chose some of the shapes."""
         repeated = signature in self._learned
-        for name, guess in guesses.items():
+        for name, guess in list(self.expect(signature, inputs).items()):
             if guess is None:
                 if name in self._growing:
                     self._learn_step(name, inputs, results[name].shape)
@@ -86,18 +82,15 @@ class OutputShapeCache:
                 self._declared.pop(name, None)
                 if repeated:
                     self._data_dependent.add(name)
-                    for shapes in self._learned.values():
-                        shapes[name] = None
+                    for learned in self._learned.values():
+                        learned[name] = None
                 elif name in self._growing:
                     self._learn_step(name, inputs, results[name].shape)
-        if not repeated and len(self._learned) >= MOST_SIGNATURES:
-            del self._learned[next(iter(self._learned))]
-        self._learned[signature] = {
-            name: None if name in self._data_dependent else results[name].shape for name in self._names
-        }
+        shapes = {name: None if name in self._data_dependent else results[name].shape for name in self._names}
+        self._learned.put(signature, shapes)
 
     def _learn_step(self, name: str, inputs: Mapping[str, Region], result: Shape) -> None:
-        """Keep the explanations of the growth that every run so far agrees with."""
+        """Infer the growth per step: a constant, or an input's size. Drop what this run contradicts."""
         source, axis = self._growing[name]
         before = inputs[source].shape
         if (

@@ -1,10 +1,11 @@
-"""Runner: one predictor's way from input regions to result regions."""
+"""Runner: one predictor's way from its inputs to onnxruntime, and back with the results."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections import Counter
+from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
-from tensorbind.errors import OutOfMemoryError, RunError, ShapeError, TensorbindError
+from tensorbind.errors import OutOfMemoryError, RunError, ShapeError
 from tensorbind.memory.cuda.stream import Stream
 from tensorbind.place import Place
 from tensorbind.runtime import packing
@@ -12,18 +13,19 @@ from tensorbind.runtime.binding import bind, collect
 from tensorbind.runtime.control import RunControl
 from tensorbind.runtime.failures import run_failure
 from tensorbind.runtime.options import run_options
-from tensorbind.runtime.output_shapes import Growing, Guesses, OutputShapeCache
+from tensorbind.runtime.output_shapes import Growing, OutputShapeCache
 from tensorbind.runtime.session import Session
+from tensorbind.runtime.table import BoundRun, Outputs, RunTable
 from tensorbind.tensor.buffer_pool import BufferPool
 from tensorbind.tensor.copying import copy_region, read_array, write_array
 from tensorbind.tensor.region import Region
-
-MOST_BINDINGS = 64
+from tensorbind.tensor.shapes import Shape
 
 Regions: TypeAlias = dict[str, Region]
 # A Region, or for strings, sequences and maps a Python object.
 Values: TypeAlias = dict[str, Any]
-_Result = TypeVar("_Result")
+# Gives the inputs, and the caller's memory that some outputs are to be written to.
+Gather: TypeAlias = Callable[[], tuple[Values, Regions]]
 
 
 class Runner:
@@ -32,71 +34,164 @@ class Runner:
     def __init__(self, session: Session, growing: Growing) -> None:
         self.session = session
         self.stream: Stream | None = None
+        self.counts = Counter[str]()
         self._options = run_options(session.config)
         self.control = RunControl(self._options)
-        # The last run as one call, if repeating it on the same regions needs no other step.
-        self.repeat: Callable[[], None] | None = None
-        self._forecast = OutputShapeCache(session.inputs, session.outputs, growing)
-        self._bindings: dict[Hashable, Any] = {}
+        self._table = RunTable()
+        self._shapes = OutputShapeCache(session.inputs, session.outputs, growing, session.may_run_twice)
         self._spares: dict[tuple[str, Place], BufferPool] = {}
-        self._buffers = {
-            spec.name: BufferPool(spec.dtype, session.output_places[spec.name])
+        self._pools = {
+            spec.name: BufferPool(
+                spec.dtype, session.output_places[spec.name], self.counts, self._table.drop_writers
+            )
             for spec in session.outputs
             if spec.is_bindable and spec.dtype is not None
         }
-        self._narrow_outputs = [name for name, buffers in self._buffers.items() if buffers.dtype.bits < 8]
-        self._only_regions = all(spec.is_bindable for spec in session.inputs)
-        self._always_staged = {spec.name for spec in session.inputs if spec.dtype and spec.dtype.bits < 8}
+        self._output_names = [spec.name for spec in session.outputs]
+        self._object_inputs = {spec.name for spec in session.inputs if not spec.is_bindable}
+        self._narrow_inputs = {spec.name for spec in session.inputs if spec.dtype and spec.dtype.bits < 8}
+        self._narrow_outputs = [name for name, pool in self._pools.items() if pool.dtype.bits < 8]
+        self._needs_finish = bool(self._narrow_outputs)
 
-    def run(self, feeds: Values, targets: Regions | None = None) -> Values:
-        """The outputs by name. Those in `targets` are written there. On a GPU they may still be queued."""
-        self.repeat = None
-        only_regions = self._only_regions or all(type(value) is Region for value in feeds.values())
-        if only_regions and self.session.outputs_bind:
-            inputs = self._stage(feeds)
-            results = self._run_bound(inputs, targets)
-            for name in self._narrow_outputs:
-                packing.unpack(results[name], self.stream)
-            if self._narrow_outputs or inputs is not feeds:
-                self.repeat = None
-        else:
-            results = self._run_copying(feeds)
-        if targets:
-            self.deliver(results, targets)
-        return results
+    def run(self, key: Hashable, gather: Gather) -> Outputs:
+        """Run the model. On a GPU the work is only queued.
 
-    def deliver(self, results: Values, targets: Regions) -> None:
-        """Copy each result that is not yet in its target there, and put the target in its place."""
-        for name, target in targets.items():
-            result = results[name]
-            if result is not None and result.shape != target.shape:
+        `key` stands for the address, shape and place of all that `gather` would give, so that a run which
+        is in the table needs no look at them. The next run may overwrite any result that is not pinned.
+        """
+        bound = self._table.find_unheld(key) or self._bind(key, gather)
+        try:
+            bound.launch(self._options)
+        except Exception as error:
+            bound = self._recover(bound, gather, error)
+        return self._finish(bound, gather()[1]) if bound.needs_finish else bound.outputs
+
+    def run_on(self, feeds: Values) -> Values:
+        """Like `run`, for inputs that are in hand. The results are holders."""
+        outputs = self.run(key_of(feeds, {}), lambda: (feeds, {}))
+        return {name: value.pinned() if type(value) is Region else value for name, value in outputs.items()}
+
+    def deliver(self, outputs: Outputs, targets: Regions) -> Outputs:
+        """Copy into `targets` the results that are not there yet, and give the other results."""
+        copies = {name: outputs[name] for name in targets if outputs.get(name) is not None}
+        for name, result in copies.items():
+            if result.shape != targets[name].shape:
                 raise ShapeError(
                     f"Output {name!r} has shape {list(result.shape)}, but the memory shared with it has "
-                    f"{list(target.shape)}. Share memory of the result's shape, or call stop_sharing()."
+                    f"{list(targets[name].shape)}. Share memory of the result's shape, or call "
+                    "stop_sharing()."
                 )
-        for name, target in targets.items():
-            if results[name] is not None and results[name] is not target:
-                self.repeat = None
-                copy_region(target, results[name], self.stream)
-                results[name] = target
-
-    def wait(self) -> None:
-        """Block until the last run's results are there."""
+        for name, result in copies.items():
+            copy_region(targets[name], result, self.stream)
+        return Outputs({name: value for name, value in outputs.items() if name not in copies})
 
     def shrink(self) -> int:
         """Drop idle buffers, and count their bytes."""
-        return sum(buffers.shrink() for buffers in (*self._buffers.values(), *self._spares.values()))
+        return sum(pool.shrink() for pool in (*self._pools.values(), *self._spares.values()))
 
-    def _stage(self, feeds: Regions) -> Regions:
-        """The inputs in the form and place in which the model reads them."""
+    def _bind(self, key: Hashable | None, gather: Gather) -> BoundRun:
+        """The run for inputs that the table does not know. With no key, no output's shape is guessed."""
+        feeds, targets = gather()
+        if self.session.outputs_bind and self._object_inputs.isdisjoint(feeds):
+            return self._bind_tensors(key, feeds, targets)
+        outputs = Outputs()
+        launch = partial(self._run_copying, feeds, outputs)
+        return BoundRun(launch, outputs, is_guess=False, needs_finish=bool(targets))
+
+    def _bind_tensors(self, key: Hashable | None, feeds: Regions, targets: Regions) -> BoundRun:
         for name, region in feeds.items():
-            if region.place.kind != "cpu" or name in self._always_staged:
-                return {name: self._staged(name, region) for name, region in feeds.items()}
-        return feeds
+            if region.place.kind != "cpu" or name in self._narrow_inputs:
+                inputs = {name: self._staged(name, region) for name, region in feeds.items()}
+                # The copies must be made again for each run, so the entry goes by their addresses.
+                key = key and key_of(inputs, targets)
+                return self._table.find_unheld(key) or self._new_run(key, inputs, targets)
+        return self._new_run(key, feeds, targets)
+
+    def _new_run(self, key: Hashable | None, inputs: Regions, targets: Regions) -> BoundRun:
+        outputs, direct = Outputs(), {}
+        if key is not None:
+            try:
+                for name, shape in self._shapes.expect(self._signature(inputs), inputs).items():
+                    if name in targets and self._can_write_to(name, targets[name], shape):
+                        direct[name] = targets[name]
+                    elif shape is not None:
+                        outputs[name] = self._pools[name].reserve(shape)
+            except OutOfMemoryError:  # The guess may be far too large.
+                outputs = Outputs()
+        written = outputs | direct
+        unknown = len(written) < len(self._pools)
+        ort_allocated = {n: p.place for n, p in self._pools.items() if n not in written} if unknown else {}
+        self.counts["binds"] += 1
+        try:
+            binding = bind(self.session.model, inputs, written, ort_allocated)
+        except Exception as error:
+            raise run_failure(error, self.session.place, inputs) from None
+        launch: Callable[[Any], object] = partial(self.session.model.run_bound, binding)
+        if ort_allocated:
+            launch = partial(self._run_and_collect, binding, list(ort_allocated), inputs, direct, outputs)
+        needs_finish = self._needs_finish or len(direct) < len(targets)
+        bound = BoundRun(launch, outputs, is_guess=bool(written), needs_finish=needs_finish)
+        # onnxruntime would reuse what it allocated, so such a binding serves once.
+        if not ort_allocated and not self._may_copy_at_bind(inputs):
+            self._table.add(key, bound)
+        return bound
+
+    def _recover(self, bound: BoundRun, gather: Gather, error: Exception) -> BoundRun:
+        """After a launch has failed, the run that succeeds in its place. Otherwise raises the right error."""
+        while True:
+            # A request to stop an earlier run also fails a launch. Then the same one is tried again.
+            if not self.control.raise_if_stopped():
+                failure = run_failure(error, self.session.place, gather()[0])
+                # A wrong guess is reported in too many ways to tell from a real failure.
+                if not bound.is_guess or not isinstance(failure, RunError | OutOfMemoryError):
+                    raise failure from None
+                self._table.drop(bound.outputs)
+                bound = self._bind(None, gather)
+            self.counts["reruns"] += 1
+            try:
+                bound.launch(self._options)
+            except Exception as again:
+                error = again.with_traceback(None)
+            else:
+                return bound
+
+    def _finish(self, bound: BoundRun, targets: Regions) -> Outputs:
+        for name in self._narrow_outputs:
+            packing.unpack(bound.outputs[name] if name in bound.outputs else targets[name], self.stream)
+        return self.deliver(bound.outputs, targets)
+
+    def _run_and_collect(
+        self, binding: Any, names: list[str], inputs: Regions, direct: Regions, outputs: Outputs, options: Any
+    ) -> None:
+        """Run with some outputs left to onnxruntime to allocate, and learn their shapes."""
+        self.session.model.run_bound(binding, options)
+        values = binding.get_outputs()
+        for index, name in enumerate(names):
+            others = (*inputs.values(), *direct.values(), *outputs.values())
+            outputs[name] = collect(values[index], self._pools[name], others, self.session.stream)
+        self._shapes.learn(self._signature(inputs), inputs, outputs | direct)
+
+    def _run_copying(self, feeds: Values, outputs: Outputs, options: Any) -> None:
+        """Strings, sequences, maps and optional outputs cannot be bound, so all goes through host objects."""
+        arrays = feeds.copy()
+        for name, value in feeds.items():
+            if type(value) is Region:
+                arrays[name] = read_array(value, self.stream) if value.place.is_cuda else value.host()
+        values = self._run_plain(arrays, options)
+        for name, value in zip(self._output_names, values):  # noqa: B905 - `strict` costs as much as a copy.
+            if value is not None and (pool := self._pools.get(name)):
+                # One of the float8 types comes back as its bit patterns.
+                array, value = value.view(pool.dtype.dtype), pool.reserve(value.shape)
+                write_array(value, array, self.stream)
+            outputs[name] = value
+
+    def _run_plain(self, arrays: Values, options: Any) -> list[Any]:
+        return self.session.model.run_plain(self._output_names, arrays, options)
 
     def _staged(self, name: str, region: Region) -> Region:
+        """An input in the form and place in which the model reads it."""
         place = self.session.input_places[name]
-        if name in self._always_staged:
+        if name in self._narrow_inputs:
             staged = self._spare(name, region, place)
             packing.pack(staged, region, self.stream)
             return staged
@@ -109,121 +204,24 @@ class Runner:
 
     def _spare(self, name: str, like: Region, place: Place) -> Region:
         if (name, place) not in self._spares:
-            self._spares[name, place] = BufferPool(like.dtype, place)
+            self._spares[name, place] = BufferPool(like.dtype, place, self.counts)
         return self._spares[name, place].take(like.shape)
 
     def _signature(self, inputs: Regions) -> Hashable:
+        """All that the outputs' shapes can depend on, unless they depend on the data."""
         return *inputs, *[region.shape for region in inputs.values()]
 
-    def _run_bound(self, inputs: Regions, targets: Regions | None) -> Regions:
-        signature = self._signature(inputs)
-        learned = self._forecast.learned(signature)
-        guesses = learned or self._forecast.guess(inputs)
-        outputs: Regions | None = None
-        try:
-            outputs = self._take(guesses, targets)
-            results = self._execute(signature, inputs, outputs)
-        except (RunError, OutOfMemoryError):
-            self.control.raise_if_stopped()
-            if outputs == {}:
-                raise
-            # A wrong guess is reported in too many ways to tell from a real failure.
-            del outputs
-            results, learned = self._execute(signature, inputs, {}), None
-        if learned is None:
-            self._forecast.learn(signature, inputs, guesses, results)
-        return results
-
-    def _take(self, guesses: Guesses, targets: Regions | None) -> Regions:
-        """Memory for the outputs whose shapes are expected."""
-        outputs = {}
-        for name, shape in guesses.items():
-            if targets and name in targets and self._can_bind(name, targets[name], shape):
-                outputs[name] = targets[name]
-            elif shape is not None:
-                outputs[name] = self._buffers[name].take(shape)
-        return outputs
-
-    def _can_bind(self, name: str, target: Region, guess: tuple[int, ...] | None) -> bool:
-        if target.place != self._buffers[name].place or not self._forecast.is_foreseeable(name):
+    def _can_write_to(self, name: str, target: Region, guess: Shape | None) -> bool:
+        if target.place != self._pools[name].place or self._shapes.is_data_dependent(name):
             return False
         return guess is None or guess == target.shape
-
-    def _execute(self, signature: Hashable, inputs: Regions, outputs: Regions) -> Regions:
-        if len(outputs) < len(self._buffers):
-            return self._execute_loose(inputs, outputs)
-        # See the note in binding.py. A target's shape need not follow from the signature.
-        key = (
-            signature,
-            *[r.address for r in inputs.values()],
-            *[(r.address, r.shape) for r in outputs.values()],
-        )
-        binding = self._bindings.get(key)
-        if binding is None:
-            binding = self._bind(inputs, outputs, {})
-            if self._may_copy_at_bind(inputs):
-                self._call(self._launcher(binding), inputs)
-                return outputs
-            if len(self._bindings) >= MOST_BINDINGS:
-                del self._bindings[next(iter(self._bindings))]
-            self._bindings[key] = binding
-        launch = self._launcher(binding)
-        self._call(launch, inputs)
-        self.repeat = launch
-        return outputs
-
-    def _launcher(self, binding: Any) -> Callable[[], None]:
-        return partial(self.session.model.run_bound, binding, self._options)
 
     def _may_copy_at_bind(self, inputs: Regions) -> bool:
         """Whether onnxruntime may copy an input when it is bound, and so miss later writes."""
         return self.session.has_other_providers
 
-    def _execute_loose(self, inputs: Regions, outputs: Regions) -> Regions:
-        """Let onnxruntime allocate the other outputs. It would reuse them, so the binding is used once."""
-        loose = {name: buffers.place for name, buffers in self._buffers.items() if name not in outputs}
-        binding = self._bind(inputs, outputs, loose)
-        self._call(self._launcher(binding), inputs)
-        results, values = dict(outputs), binding.get_outputs()
-        for index, name in enumerate(loose):
-            others = (*inputs.values(), *results.values())
-            results[name] = collect(values[index], self._buffers[name], others, self.session.stream)
-        return results
 
-    def _bind(self, inputs: Regions, outputs: Regions, loose: Mapping[str, Place]) -> Any:
-        try:
-            return bind(self.session.model, inputs, outputs, loose)
-        except Exception as error:
-            raise self._failure(error, inputs) from None
-
-    def _call(self, launch: Callable[[], _Result], feeds: Values) -> _Result:
-        while True:
-            try:
-                return launch()
-            except Exception as error:
-                if not self.control.raise_if_stopped():
-                    raise self._failure(error, feeds) from None
-
-    def _failure(self, error: Exception, feeds: Values) -> TensorbindError:
-        return run_failure(error, self.session.place, feeds)
-
-    def _run_copying(self, feeds: Values) -> Values:
-        """Strings, sequences, maps and optional outputs cannot be bound, so all goes through host objects."""
-        arrays = {name: self._on_host(value) for name, value in feeds.items()}
-        names = [spec.name for spec in self.session.outputs]
-        values = self._run_plain(names, arrays)
-        results = dict(zip(names, values, strict=True))
-        for name, buffers in self._buffers.items():
-            if (array := results[name]) is not None:
-                results[name] = buffers.take(array.shape)
-                # One of the float8 types comes back as its bit patterns.
-                write_array(results[name], array.view(buffers.dtype.dtype), self.stream)
-        return results
-
-    def _run_plain(self, names: list[str], arrays: Values) -> list[Any]:
-        return self._call(partial(self.session.model.run_plain, names, arrays, self._options), arrays)
-
-    def _on_host(self, value: Any) -> Any:
-        if type(value) is not Region:
-            return value
-        return read_array(value, self.stream) if value.place.is_cuda else value.view()
+def key_of(feeds: Values, targets: Regions) -> Hashable:
+    """A key for the table that differs from any that is made of slots' keys."""
+    keys = [getattr(value, "key", None) for value in (*feeds.values(), *targets.values())]
+    return len(feeds), *feeds, *targets, *keys

@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, suppress
 
 from tensorbind.config import Config
 from tensorbind.errors import DeviceError, GraphCaptureError
+from tensorbind.graph.outline import may_be_random
 from tensorbind.graph.specs import spec_of
 from tensorbind.memory.cuda.allocator import trim_caches
 from tensorbind.memory.cuda.stream import Stream
@@ -19,6 +20,7 @@ from tensorbind.process import after_fork
 from tensorbind.runtime import loading, model_file, options
 from tensorbind.runtime.cuda import readiness
 from tensorbind.runtime.cuda.graphs import CudaGraphCache
+from tensorbind.runtime.diagnose.source import contents
 from tensorbind.runtime.engine import (
     CPU_PROVIDER,
     CUDA_PROVIDER,
@@ -101,6 +103,8 @@ class Session:
             spec_of(value, is_scalar=value.name in scalars, optional=True) for value in overridable
         ]
         self.outputs = list({v.name: spec_of(v, is_scalar=v.name in scalars) for v in outputs}.values())
+        with contents(self.config.model) as data:
+            self.may_run_twice = not self.config.custom_ops and not may_be_random(data)
         self.overridable = {value.name for value in overridable}
         self.outputs_bind = all(spec.is_bindable and not spec.optional for spec in self.outputs)
 

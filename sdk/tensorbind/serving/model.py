@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from time import perf_counter_ns
 from typing import Any
 
-from tensorbind.pool import PredictorPool
+from tensorbind.pool.pool import MAX_QUEUE, PredictorPool
 from tensorbind.serving.budget import Claim
 from tensorbind.serving.failures import RequestError, Status
 from tensorbind.serving.interface import Interface
@@ -48,7 +48,9 @@ class ServedModel:
 
     def _load(self, plan: Plan, settings: ServerSettings, resources: ExitStack) -> None:
         declared, limits, count = plan.declared, settings.limits, len(plan.devices)
-        pool = PredictorPool(plan.config, count, devices=plan.devices, max_queue=count)
+        pool = PredictorPool(
+            plan.config, count, devices=plan.devices, max_queue=MAX_QUEUE
+        )  # `submit` sets the limit.
         resources.callback(pool.close, 0)
         with pool.acquire() as predictor:
             self._interface = interface = Interface(predictor, plan)
@@ -63,8 +65,7 @@ class ServedModel:
         runner = BatchRunner(self.name, self.version, interface, limits, inline, joins=obstacle is None)
         max_rows = declared.max_batch_size or settings.max_batch_size
         self._admission = Admission(interface, limits)
-        self._scheduler = Scheduler(pool, count, inline, runner, max_rows, self._settle)
-        resources.callback(self._scheduler.close)
+        self._scheduler = Scheduler(pool, inline, runner, max_rows, self._settle)
         self.sequences = None
         idle = declared.sequence_batching.max_sequence_idle_microseconds / 1e6 or limits.sequence_idle_seconds
         if interface.is_stateful:

@@ -20,8 +20,9 @@ from tensorbind.memory.ipc import open_ipc
 from tensorbind.memory.storage import Storage
 from tensorbind.serving.failures import RequestError, Status, logged
 from tensorbind.serving.protocol.messages import SharedSpan
-from tensorbind.tensor import Tensor
 from tensorbind.tensor.region import Region as Elements
+from tensorbind.tensor.standalone import StandaloneSlot
+from tensorbind.tensor.tensor import Tensor, tensor_over
 
 _SEGMENTS = Path("/dev/shm")
 _MAX_NAME_LENGTH = 255
@@ -96,7 +97,7 @@ class _CudaRegion:
         return {"name": self.name, "device_id": self.storage.place.device_id, "byte_size": self.size}
 
     def tensor(self, offset: int, dtype: DataType, shape: tuple[int, ...]) -> Tensor:
-        return Tensor._over(Elements(self.storage, dtype, shape, None, offset))
+        return tensor_over(StandaloneSlot.over(Elements(self.storage, dtype, shape, None, offset)), Tensor)
 
     def read(self, offset: int, size: int) -> memoryview:
         copy: Array = self.tensor(offset, DataType.UINT8, (size,)).copy_to_cpu()

@@ -5,6 +5,7 @@ import numpy as np
 from tensorbind.dtypes import Array, DataType
 from tensorbind.memory import strided, transfer
 from tensorbind.memory.cuda.stream import Stream
+from tensorbind.memory.storage import address_of
 from tensorbind.place import CPU, Place
 from tensorbind.tensor.region import Region
 
@@ -14,9 +15,9 @@ _SHORT_ROW = 256
 
 def region_of_array(array: Array) -> Region:
     """A native-order array's own memory. No copy; the array is kept alive."""
-    strides = None if array.flags.c_contiguous else array.strides
-    dtype, readonly = DataType.of(array.dtype), not array.flags.writeable
-    return Region.borrow(array.ctypes.data, CPU, array, dtype, array.shape, strides, readonly=readonly)
+    flags, dtype, address = array.flags, DataType.of(array.dtype), address_of(array)
+    strides = None if flags.c_contiguous else array.strides
+    return Region.borrow(address, CPU, array, dtype, array.shape, strides, readonly=not flags.writeable)
 
 
 def copy_region(target: Region, source: Region, stream: Stream | None) -> None:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from tensorbind.dtypes import DataType
-from tensorbind.memory.storage import Storage
 from tensorbind.place import Place
+from tensorbind.tensor.region import Region
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class TensorData:
     labels: str
     place: Place
     readonly: bool
-    _storage: Storage = field(repr=False, compare=False)
+    _storage: Region = field(repr=False, compare=False)
 
 
 class HostTensorData(TensorData):

@@ -162,3 +162,10 @@ def _pieces(logical: Region, stored: Region, parts: list[_Part]) -> Iterator[tup
 def _from(region: Region, sizes: list[int], strides: Shape, starts: list[int]) -> Region:
     skip = sum(start * stride for start, stride in zip(starts, strides, strict=True))
     return region.strided(tuple(sizes), strides, skip)
+
+
+def check_labels(labels: str, name: str, subject: str) -> None:
+    if labels and labels not in IMAGE_ORDERS and name not in ("ND", "FRACTAL_NZ"):
+        raise ArgumentError(
+            f"{subject} has axes {labels}, and {name} is made from NCHW or NHWC. Relabel it with view()."
+        )

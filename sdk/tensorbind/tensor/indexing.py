@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorbind.dtypes import Array
 from tensorbind.errors import IndexingError, ShapeError
 from tensorbind.tensor.region import Region
 from tensorbind.tensor.shapes import MAX_RANK, Position, Shape, parse_position
@@ -134,3 +135,19 @@ def broadcast(region: Region, shape: Shape, subject: str) -> Region:
             f"{list(shape)}. Match them."
         )
     return region.strided(shape, tuple(0 if size == 1 else stride for size, stride in axes))
+
+
+def with_numpy(region: Region, key: Key, values: Array | None, subject: str) -> Any:
+    """A copy of what an index with lists or masks picks, or with `values` write those there."""
+    if region.place.is_cuda:
+        raise IndexingError(
+            f"{subject} is on {region.place}, where indices are integers and slices. For lists and "
+            "masks, use copy_to_cpu() or torch.from_dlpack()."
+        )
+    try:
+        if values is None:
+            return region.view()[key]
+        region.view()[key] = values
+    except (IndexError, ValueError, TypeError) as error:
+        raise IndexingError(f"{subject} has shape {list(region.shape)}: {error}") from None
+    return None

@@ -29,8 +29,10 @@ class Region:
         "address",
         "dtype",
         "is_strided",
+        "key",
         "nbytes",
         "offset",
+        "pin",
         "place",
         "shape",
         "storage",
@@ -48,11 +50,14 @@ class Region:
         writable: bool = True,
     ) -> None:
         self.storage = storage
+        self.pin = storage.pin  # See Note [Holding].
         self.place = storage.place
         self.dtype = dtype
         self.shape = shape
         self.offset = offset
         self.address = storage.address + offset
+        # All that a binding depends on. It owns no memory.
+        self.key = self.address, shape, storage.place.kind
         self.nbytes = math.prod(shape) * dtype.itemsize
         self.writable = writable and not storage.readonly
         self._strides = strides
@@ -107,6 +112,18 @@ class Region:
         """Some of the same elements, the first of them `skip` bytes from this region's first."""
         offset = self.offset if 0 in shape else self.offset + skip
         return Region(self.storage, self.dtype, shape, strides, offset, writable=self.writable)
+
+    def pinned(self) -> "Region":
+        """The same elements, as a Region that holds them."""
+        return Region(
+            self.storage, self.dtype, self.shape, self._strides, self.offset, writable=self.writable
+        )
+
+    def unpinned(self) -> "Region":
+        """The same elements, as a Region that is not a holder. See Note [Holding]."""
+        region = self.pinned()
+        region.pin = None
+        return region
 
     def read_only(self) -> "Region":
         return Region(self.storage, self.dtype, self.shape, self._strides, self.offset, writable=False)

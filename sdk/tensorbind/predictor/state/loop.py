@@ -5,76 +5,65 @@ from typing import Any
 
 from tensorbind.errors import ArgumentError, ConfigError
 from tensorbind.predictor import feeding
-from tensorbind.predictor.inputs import InputHandle
-from tensorbind.predictor.outputs import OutputHandle
-from tensorbind.predictor.state.pairs import Pair
-from tensorbind.predictor.state.slot import StateHandle
+from tensorbind.predictor.state.slot import StateSlot
+from tensorbind.predictor.workspace import StateValues, Workspace
+from tensorbind.runtime.table import Outputs
 from tensorbind.state.saved import SavedState
 from tensorbind.tensor.region import Region
-from tensorbind.tensor.shapes import Shape
 
 
 class StateLoop:
-    def __init__(
-        self, pairs: list[Pair], inputs: dict[str, InputHandle], outputs: Mapping[str, OutputHandle]
-    ) -> None:
-        """Puts a StateHandle in `inputs` for each pair."""
-        self.pairs = pairs
-        fed = {pair.input for pair in pairs}
-        others = {name: handle for name, handle in inputs.items() if name not in fed}
-        self._handles = {pair.input: StateHandle(inputs[pair.input], pair, others) for pair in pairs}
-        inputs.update(self._handles)
-        for pair in pairs:
-            outputs[pair.output]._is_state = True
+    def __init__(self, slots: Mapping[str, StateSlot], workspace: Workspace) -> None:
+        self.slots = slots
+        self._workspace = workspace
+        self.reset()
 
-    def advance(self, results: Mapping[str, Region]) -> None:
-        """Take a successful run's results as the state: all of them, or on an error none."""
-        for handle in self._handles.values():
-            result, axis = results[handle._pair.output], handle._pair.grows
-            before, after = handle._region.shape if handle._region else None, result.shape
-            if before is not None and axis is not None and len(before) == len(after):
-                before, after = before[:axis] + before[axis + 1 :], after[:axis] + after[axis + 1 :]
-            if before != after:
-                _check_new_shape(handle, result)
-        self.take(results)
+    def to_feed(self) -> StateValues:
+        """The state that the next run reads, with any piece that is unset as it starts."""
+        state = self._workspace.state
+        if state.key is not None:
+            return state
+        return StateValues({name: slot.feed() for name, slot in self.slots.items()}, {})
 
-    def take(self, results: Mapping[str, Region]) -> None:
-        """`advance`, for results whose shapes are known to fit."""
-        for handle in self._handles.values():
-            handle._region, handle._shared = results[handle._pair.output], False
-
-    def layout(self) -> list[tuple[int, Shape] | None]:
-        """The address and shape of each piece of state. None for one that is yet to be made."""
-        regions = (handle._region for handle in self._handles.values())
-        return [None if region is None else (region.address, region.shape) for region in regions]
-
-    def initial_feeds(self, others: Mapping[str, InputHandle]) -> dict[str, Region]:
-        return {name: handle._initial(others) for name, handle in self._handles.items()}
+    def after(self, before: StateValues, outputs: Outputs) -> StateValues:
+        """The state that a run leaves, for its commit. Raises if the next run could not take it."""
+        if outputs.next_state is None:
+            regions = {name: outputs[slot.pair.output] for name, slot in self.slots.items()}
+            for name, slot in self.slots.items():
+                _check_shape(slot, before.regions[name], regions[name])
+            outputs.next_state = StateValues(regions, {})
+        state: StateValues = outputs.next_state
+        return state
 
     def get(self) -> SavedState:
-        return SavedState({name: handle.copy_to_cpu() for name, handle in self._handles.items()})
+        return SavedState({name: slot.copy_out(None) for name, slot in self.slots.items()})
 
     def set(self, state: Mapping[str, Any]) -> None:
         if not isinstance(state, Mapping):
             raise ArgumentError(f"A state is a dict of arrays, but this is a {type(state).__name__}.")
         for name in state:
-            feeding.find(self._handles, name, "state input")
-        if missing := [name for name in self._handles if name not in state]:
+            feeding.find(self.slots, name, "state input")
+        if missing := [name for name in self.slots if name not in state]:
             raise ArgumentError(f"The state lacks {missing}. Give all of it, or write to one input's handle.")
-        feeding.fill(self._handles, state)
+        feeding.fill(self.slots, state, self._workspace)
 
     def reset(self) -> None:
-        for handle in self._handles.values():
-            handle.unset()
+        self._workspace.state = StateValues(dict.fromkeys(self.slots), {})
+        for slot in self.slots.values():
+            slot.set_lod(())
 
 
-def _check_new_shape(handle: StateHandle, result: Region) -> None:
-    pair = handle._pair
-    first = handle._feed().shape
-    if pair.assumed_fixed and first == handle._guessed and first != result.shape:
+def _check_shape(slot: StateSlot, fed: Region | None, result: Region) -> None:
+    assert fed is not None
+    pair, before, after = slot.pair, fed.shape, result.shape
+    if (axis := pair.grows) is not None and len(before) == len(after):
+        before, after = before[:axis] + before[axis + 1 :], after[:axis] + after[axis + 1 :]
+    if before == after:
+        return
+    if pair.assumed_fixed and fed.shape == slot.guessed:
         raise ConfigError(
             f"state: output {pair.output!r} has shape {list(result.shape)}, but its input started as "
-            f"{list(first)}, which was a guess. Give the first shape and the axis that grows: "
+            f"{list(fed.shape)}, which was a guess. Give the first shape and the axis that grows: "
             f"{{{pair.output!r}: {{'input': {pair.input!r}, 'shape': [...], 'grows': axis}}}}."
         )
-    handle._spec.check_shape(result.shape, f"{handle._subject}, which is fed output {pair.output!r},")
+    slot.spec.check_shape(result.shape, f"{slot.subject}, which is fed output {pair.output!r},")

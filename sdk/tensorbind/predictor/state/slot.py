@@ -1,69 +1,92 @@
-"""The input handle of a piece of state."""
+"""The slot of a piece of state."""
 
 import dataclasses
 from collections.abc import Mapping
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
 from tensorbind.errors import SharingError
-from tensorbind.place import PlaceLike
-from tensorbind.predictor.inputs import InputHandle
+from tensorbind.graph.specs import TensorSpec, named_sizes, resolve_axes
+from tensorbind.place import Place
+from tensorbind.predictor.inputs import InputSlot
 from tensorbind.predictor.state.pairs import Pair
+from tensorbind.predictor.workspace import Workspace
 from tensorbind.tensor.copying import copy_region, write_array
 from tensorbind.tensor.region import Region
 from tensorbind.tensor.shapes import Shape
 
 
-class StateHandle(InputHandle):
-    """Its memory is the last run's result, which others may hold, so every write goes to a new buffer."""
+class StateSlot(InputSlot):
+    """Its data lies in the workspace's state, where a run's commit replaces it.
 
-    _role = "State input"
+    That memory is the last run's result, which others may hold, so every write goes to a new buffer.
+    """
 
-    def __init__(self, plain: InputHandle, pair: Pair, others: Mapping[str, InputHandle]) -> None:
-        spec = dataclasses.replace(plain._spec, optional=True)
-        super().__init__(spec, plain._guard, plain._device, plain._stream, plain.place())
-        self._pair = pair
+    __slots__ = ("_others", "guessed", "pair")
+
+    def __init__(
+        self, spec: TensorSpec, workspace: Workspace, home: Place, pair: Pair, others: Mapping[str, InputSlot]
+    ) -> None:
+        super().__init__(dataclasses.replace(spec, optional=True), workspace, home, "State input")
+        self.pair = pair
+        self.guessed: Shape | None = None
+        self.plain_dtype = None
         self._others = others
-        self._guessed: Shape | None = None
 
-    def mutable_data(self, place: PlaceLike | None = None) -> NoReturn:
+    @property
+    def region(self) -> Region | None:
+        return self.workspace.state.regions.get(self.name)
+
+    @property
+    def pending(self) -> Shape | None:
+        return self.workspace.state.pending.get(self.name)
+
+    @property
+    def shared(self) -> bool:
+        return self.name in self.workspace.state.shared
+
+    def replace(self, region: Region | None, pending: Shape | None = None, *, shared: bool = False) -> None:
+        held = region and region.pinned()  # So that a write which is rolled back has not overwritten it.
+        self.workspace.state = self.workspace.state.replaced(self.name, held, pending, shared)
+
+    def checkpoint(self) -> Any:
+        return self.workspace.state
+
+    def roll_back(self, checkpoint: Any) -> None:
+        self.workspace.state = checkpoint
+
+    def feed(self) -> Region:
+        """The state, or before the first run the initial state, sized by the other inputs as they are now."""
+        if (region := self.region) is not None:
+            return region.pinned()
+        if self.pending is not None:
+            raise self.not_filled()
+        shapes = {name: shape for name, slot in self._others.items() if (shape := slot.known_shape())}
+        specs = [self._others[name].spec for name in shapes]
+        batches = (shapes[spec.name][0] for spec in specs if not spec.shape or type(spec.shape[0]) is not int)
+        rows = next(batches, 1)
+        free = [rows if dim is None else 1 for dim in self.pair.initial]
+        self.guessed = tuple(map(abs, resolve_axes(self.pair.initial, named_sizes(specs, shapes), free)))
+        region = self._pool.take(self.guessed)
+        write_array(region, np.full(self.guessed, self.pair.fill, region.dtype.dtype), self.stream)
+        return region
+
+    def read(self) -> Region:
+        return self.feed().read_only()
+
+    def write(self) -> Region:
+        if self.pending is not None:
+            region = self.prepare(self._size_to_write(), self.element())
+            write_array(region, np.zeros(region.shape, region.dtype.dtype), self.stream)
+        else:
+            present = self.feed()
+            region = self.prepare(present.shape, present.dtype)
+            copy_region(region, present, self.stream)
+        return region.pinned()
+
+    def write_at(self, place: Place | None) -> NoReturn:
         raise SharingError(
-            f"{self._subject} moves to another buffer with each run, so it has no lasting view. "
+            f"{self.subject} moves to another buffer with each run, so it has no lasting view. "
             "Set it with copy_from_cpu() or set_state()."
         )
-
-    def _initial(self, others: Mapping[str, InputHandle]) -> Region:
-        """The state before the first run, sized by the other inputs as they are now."""
-        shapes = [(h._spec.shape or [], shape) for h in others.values() if (shape := h._known_shape())]
-        sizes = {dim: size for dims, shape in shapes for dim, size in zip(dims, shape, strict=False)}
-        sizes[None] = next((shape[0] for dims, shape in shapes if not dims or type(dims[0]) is not int), 1)
-        shape = tuple(dim if isinstance(dim, int) else abs(sizes.get(dim, 1)) for dim in self._pair.initial)
-        self._guessed = shape
-        region = self._buffers.take(shape)
-        write_array(region, np.full(shape, self._pair.fill, region.dtype.dtype), self._stream)
-        return region
-
-    def _feed(self) -> Region:
-        if self._region is None and self._pending is None:
-            return self._initial(self._others)
-        region: Region = super()._feed()
-        return region
-
-    def _read(self) -> Region:
-        return self._feed().read_only()
-
-    def _write(self) -> Region:
-        if self._pending is not None:
-            return super()._write()
-        present = self._feed()
-        region = self._prepare(present.shape, present.dtype)
-        copy_region(region, present, self._stream)
-        return region
-
-    def _may_overwrite(self) -> bool:
-        return False
-
-    def _replace(self, region: Region | None, *, shared: bool = False) -> None:
-        super()._replace(region, shared=shared)
-        self._host = None

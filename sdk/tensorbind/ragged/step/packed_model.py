@@ -1,5 +1,6 @@
 """Run a model that takes packed data and its offsets. The data is neither copied nor divided."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -18,7 +19,9 @@ from tensorbind.tensor.lod import LoD
 
 
 class PackedModel:
-    def __init__(self, ragged: Ragged, inputs: checks.Specs, outputs: checks.Specs, place: Place) -> None:
+    def __init__(
+        self, ragged: Ragged, inputs: checks.Specs, outputs: checks.Specs, place: Place, counts: Counter[str]
+    ) -> None:
         self._ragged = ragged
         self._inputs = inputs
         self._made = list(ragged.made())
@@ -42,7 +45,9 @@ class PackedModel:
 
         made = [name for _, name, _ in self._made] + list(ragged.fill)
         staging = PINNED if place.is_cuda else CPU
-        self._buffers = {name: BufferPool(checks.element_type(inputs[name]), staging) for name in made}
+        self._buffers = {
+            name: BufferPool(checks.element_type(inputs[name]), staging, counts) for name in made
+        }
         self.buffers = list(self._buffers.values())
         self.input_specs = [
             replace(spec, ragged=True, optional=False) if name in ragged.inputs else spec

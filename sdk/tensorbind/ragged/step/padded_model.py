@@ -1,5 +1,6 @@
 """Run a padded model on packed sequences: group, pad, run, unpad."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeAlias
@@ -34,17 +35,18 @@ class PaddedModel:
         threads: int,
         stream: Stream | None,
         trial: RunModel | None,
+        counts: Counter[str],
     ) -> None:
         self._ragged = ragged
         self._stream = stream
         self._layout = layout = fit(ragged, inputs, outputs)
         self._planner = Planner(ragged, layout, place, threads)
-        self._padder = Padder(ragged, layout, place)
+        self._padder = Padder(ragged, layout, place, counts)
         self._bisector = FailureBisector(layout, self._planner)
         if trial is not None:
             settle_guesses(layout, inputs, self._planner, lambda *run: self._attempt(trial, *run)[0])
         self._results = {
-            name: BufferPool(checks.element_type(tensor.spec), place)
+            name: BufferPool(checks.element_type(tensor.spec), place, counts)
             for name, tensor in layout.outputs.items()
             if tensor.spec.is_bindable
         }

@@ -1,5 +1,6 @@
 """Make the inputs of one run of a padded model."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, cast
@@ -69,13 +70,13 @@ def read_batch(
 
 
 class Padder:
-    def __init__(self, ragged: Ragged, layout: PaddedLayout, place: Place) -> None:
-        self._ports = layout.inputs
+    def __init__(self, ragged: Ragged, layout: PaddedLayout, place: Place, counts: Counter[str]) -> None:
+        self._tensors = layout.inputs
         self._left = ragged.padding == "left"
         self._first_position = ragged.first_position
         staging = PINNED if place.is_cuda else CPU
         self.buffers = {
-            name: BufferPool(checks.element_type(tensor.spec), staging)
+            name: BufferPool(checks.element_type(tensor.spec), staging, counts)
             for name, tensor in layout.inputs.items()
             if tensor.spec.is_bindable
         }
@@ -93,7 +94,7 @@ class Padder:
             indices = np.resize(indices, group.rows)
             placements = self.placements(batch, indices, group.widths)
         feeds = dict(batch.shared)
-        for name, tensor in self._ports.items():
+        for name, tensor in self._tensors.items():
             placement = placements[tensor.seq_axis]
             if tensor.role == "packed":
                 packed = batch.arrays[name]

@@ -1,5 +1,6 @@
 """The step around a run that lets a predictor take and give packed sequences."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -29,14 +30,15 @@ class RaggedStep:
         threads: int,
         stream: Stream | None = None,
         trial: RunModel | None = None,
+        counts: Counter[str],
     ) -> None:
         inputs = {spec.name: spec for spec in input_specs}
         outputs = {spec.name: spec for spec in output_specs}
         check_names(ragged, inputs, outputs)
         self._model = (
-            PackedModel(ragged, inputs, outputs, place)
+            PackedModel(ragged, inputs, outputs, place, counts)
             if ragged.offsets
-            else PaddedModel(ragged, inputs, outputs, place, threads, stream, trial)
+            else PaddedModel(ragged, inputs, outputs, place, threads, stream, trial, counts)
         )
         self.input_specs: list[TensorSpec] = self._model.input_specs
         """As the caller sees them: without the made inputs, and with packed shapes."""

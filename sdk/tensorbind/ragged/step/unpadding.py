@@ -57,7 +57,7 @@ class Collector:
     def __init__(
         self, tensor: PaddedTensor, batch: Batch, buffers: BufferPool | None, stream: Stream | None
     ) -> None:
-        self._port = tensor
+        self._tensor = tensor
         self._batch = batch
         self._buffers = buffers
         self._stream = stream
@@ -66,7 +66,7 @@ class Collector:
 
     def add(self, results: Mapping[str, Any], group: Group, placements: list[RowPlacement]) -> None:
         """Copy in one run's share. On a GPU the copies are only queued."""
-        tensor, value = self._port, results[self._port.spec.name]
+        tensor, value = self._tensor, results[self._tensor.spec.name]
         element = self._checked_element(value, group)
         packed = tensor.role == "packed"
         on_device = isinstance(value, Region) and value.place.is_cuda and tensor.is_batch_major
@@ -90,13 +90,13 @@ class Collector:
 
     def finish(self, lods: Mapping[str, LoD]) -> tuple[Any, LoD]:
         """The result, which the caller owns, and its LoD."""
-        lod = lods[self._port.source]
-        return self._delivered(), lod if self._port.role == "packed" else lod[:-1]
+        lod = lods[self._tensor.source]
+        return self._delivered(), lod if self._tensor.role == "packed" else lod[:-1]
 
     def _checked_element(self, value: Any, group: Group) -> Shape:
-        element = element_shape(self._port, value.shape, group)
+        element = element_shape(self._tensor, value.shape, group)
         if self._element not in (None, element):
-            _refuse(self._port, value.shape, group)
+            _refuse(self._tensor, value.shape, group)
         self._element = element
         return element
 
@@ -135,7 +135,7 @@ class OwnLengthsCollector(Collector):
         self._runs: list[tuple[Array, Array]] = []
 
     def add(self, results: Mapping[str, Any], group: Group, placements: list[RowPlacement]) -> None:
-        tensor, count = self._port, len(group.indices)
+        tensor, count = self._tensor, len(group.indices)
         self._checked_element(results[tensor.spec.name], group)
         padded = tensor.batch_major(on_host(results[tensor.spec.name], self._stream))[:count].copy()
         lengths = on_host(results[tensor.source], self._stream).reshape(-1)

@@ -77,15 +77,15 @@ class CudaGraph:
     def launch(self, inputs: Mapping[str, Region]) -> None:
         """Queue the copies in and the graph. The caller has claimed its regions, and marks them."""
         for name, region in inputs.items():
-            if region.place.is_cuda:  # Those on the host are part of the signature.
-                self._copy(self.inputs[name], region)
+            if self.inputs[name].place.is_cuda:  # Those that are read on the host are part of the signature.
+                copy_on(self._stream, self.inputs[name], region)
         self._stream.driver.launch_graph(self._stream.device, self._stream.handle, self._handle)
 
     def deliver(self, outputs: Mapping[str, Region]) -> None:
         """Queue the copies of the last launch's results."""
         for name, region in outputs.items():
             if region.place.is_cuda:
-                self._copy(region, self.outputs[name])
+                copy_on(self._stream, region, self.outputs[name])
             else:
                 copy_region(region, self.outputs[name], None)
 
@@ -100,10 +100,11 @@ class CudaGraph:
     def _values(self, region: Region) -> Array:
         return read_array(packed_bytes(region) if region.dtype.bits < 8 else region, self._stream)
 
-    def _copy(self, target: Region, source: Region) -> None:
-        if source.nbytes:
-            stream = self._stream
-            stream.driver.copy(stream.device, stream.handle, target.address, source.address, source.nbytes)
+
+def copy_on(stream: Stream, target: Region, source: Region) -> None:
+    """Queue a copy of packed device or pinned memory. The caller has claimed both regions, and marks them."""
+    if source.nbytes:
+        stream.driver.copy(stream.device, stream.handle, target.address, source.address, source.nbytes)
 
 
 def _agree(replayed: Array, expected: Array) -> bool:

@@ -1,0 +1,74 @@
+"""All the slots of one predictor."""
+
+from collections.abc import Mapping, Sequence
+
+from tensorbind.graph.specs import TensorSpec
+from tensorbind.place import CPU, Place
+from tensorbind.predictor.inputs import InputSlot
+from tensorbind.predictor.objects import ObjectInputSlot, ObjectOutputSlot
+from tensorbind.predictor.outputs import OutputSlot
+from tensorbind.predictor.state.loop import StateLoop
+from tensorbind.predictor.state.pairs import Pair
+from tensorbind.predictor.state.slot import StateSlot
+from tensorbind.predictor.workspace import StateValues, Workspace
+from tensorbind.runtime.runner import Regions, Values
+from tensorbind.tensor.region import Region
+
+
+class Slots:
+    def __init__(
+        self,
+        inputs: Sequence[TensorSpec],
+        outputs: Sequence[TensorSpec],
+        pairs: Sequence[Pair],
+        places: Mapping[str, Place],
+        workspace: Workspace,
+    ) -> None:
+        self.workspace = workspace
+        fed, fed_back = {pair.input: pair for pair in pairs}, {pair.output for pair in pairs}
+        self._given: dict[str, InputSlot] = {}
+        state = {}
+        for spec in inputs:
+            if spec.name in fed:
+                state[spec.name] = StateSlot(spec, workspace, places[spec.name], fed[spec.name], self._given)
+            elif spec.is_bindable:
+                self._given[spec.name] = InputSlot(spec, workspace, CPU if spec.ragged else places[spec.name])
+            else:
+                self._given[spec.name] = ObjectInputSlot(spec, workspace, CPU)
+        self.state = StateLoop({name: state[name] for name in fed}, workspace)
+        self.inputs = {spec.name: state.get(spec.name) or self._given[spec.name] for spec in inputs}
+        self.outputs = {
+            spec.name: (OutputSlot if spec.is_bindable else ObjectOutputSlot)(
+                spec, workspace, is_state=spec.name in fed_back
+            )
+            for spec in outputs
+        }
+
+    def gather(self, state: StateValues | None = None) -> tuple[Values, Regions]:
+        """The inputs, and the caller's memory for outputs. No copy. Raises if an input is not ready."""
+        feeds = {}
+        for name, slot in self._given.items():
+            if (value := slot.feed()) is not None:
+                feeds[name] = value
+        if state is not None:  # Pinned, so that the run does not take their buffers for its results.
+            feeds |= {name: region.pinned() for name, region in state.regions.items() if region}
+        return feeds, self.workspace.targets
+
+    def check_lods(self) -> None:
+        for name in self.workspace.input_lods:
+            self.inputs[name].check_lod()
+
+    def pins(self) -> list[Region]:
+        """While these are kept, the present results and the state count as held."""
+        values = *(self.workspace.outputs or {}).values(), *self.workspace.state.regions.values()
+        return [value.pinned() for value in values if type(value) is Region]
+
+    def reset(self) -> None:
+        """Forget the inputs, results, shared memory and state. The buffers stay."""
+        self.workspace.outputs = None
+        self.state.reset()
+        for slot in (*self._given.values(), *self.outputs.values()):
+            slot.reset()
+        for slot in (*self.inputs.values(), *self.outputs.values()):
+            slot.used_at = -1
+        self.workspace.guard.forget_turns()

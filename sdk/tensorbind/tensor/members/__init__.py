@@ -1,1 +1,0 @@
-"""Tensor's methods, one subject to a file. Each class here is a part of Tensor, and is never used alone."""
