@@ -3,6 +3,7 @@
 import atexit
 import os
 from collections.abc import Callable
+from threading import Thread, get_ident
 
 
 class Process:
@@ -10,6 +11,8 @@ class Process:
 
     forked = False
     """True in a child of the process that this stands for."""
+    exiting_thread = 0
+    """The thread that is ending the program, once its exit handlers are done."""
 
 
 _current = Process()
@@ -36,6 +39,26 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_start_child)
 
 
+def end_thread_if_exiting() -> None:
+    """End the calling thread, with no traceback, if another is ending the program."""
+    if _current.exiting_thread not in (0, get_ident()):
+        raise SystemExit
+
+
+def start_daemon(name: str, target: Callable[[], None]) -> Thread:
+    """A thread that the end of the program does not wait for, so that its work can first be cancelled.
+
+    If this is interrupted the thread may run all the same, so it must tolerate a twin.
+    """
+    thread = Thread(target=target, name=name, daemon=True)
+    try:
+        thread.start()
+    except RuntimeError as error:
+        # An interrupt while `start` waits can come out as an error about a lock.
+        raise error.__context__ if error.__context__ and "unlocked" in str(error) else error from None
+    return thread
+
+
 class _CalledWhenDropped:
     def __init__(self, action: Callable[[], None]) -> None:
         self._action = action
@@ -44,6 +67,7 @@ class _CalledWhenDropped:
         """Its turn among the handlers is too early."""
 
     def __del__(self) -> None:
+        _current.exiting_thread = get_ident()
         self._action()
 
 

@@ -105,7 +105,7 @@ def test_a_gpu_that_does_not_exist_is_named(mock):
 
 
 def test_cuda_refuses_a_forked_child(mock, monkeypatch):
-    monkeypatch.setattr(driver(), "pid", 0)
+    monkeypatch.setattr(driver().process, "forked", True)
     with pytest.raises(DeviceError, match="spawn"):
         Tensor([1], place="cuda").data()
 

@@ -118,7 +118,7 @@ def test_rows_that_mix_are_never_called_independent(name):
     assert "may mix rows" in examine(model).obstacle
 
 
-def test_a_model_whose_work_depends_on_values_is_kept_off_the_event_loop():
+def test_work_that_depends_on_values_has_no_steady_cost():
     assert examine(model_of(INDEPENDENT["dense"])).steady_cost
     assert not examine(model_of(lambda g, x: g.node("Tile", x, g.node("Shape", x)))).steady_cost
 

@@ -48,7 +48,7 @@ def test_state_never_leaves_the_gpu(mock):
     mock.reset_counts()
     for _ in range(5):
         p.run()
-    assert not mock.copied()
+    assert mock.copied() == {"h2d": 5 * handles(p, "x")[0].nbytes()}  # A small input goes with each launch.
     assert p.get_state()["h"].tolist() == [[6, 6]]
 
 

@@ -4,10 +4,10 @@ The small model is a MatMul on [n, 64]. Every side has one thread, but for Relu,
 defaults. Results are checked against `session.run` before anything is timed. Unless the row says otherwise,
 tensorbind's loop is `copy_from_cpu`, `run`, `copy_to_cpu`. The classifier goes through `predict`, and Relu's
 input is shared and its output viewed. Sharing goes round five arrays. "Bound once" binds fixed NumPy arrays
-and calls `run_with_iobinding`; "usual recipe" binds afresh and copies out on each call. Unseen shapes are 1
-to 32 rows, on a model that was just loaded and has run on 33. The real models' shapes come from a seeded
-list; the sides take turns every few shapes, and each shape's time is its median over the passes. Memory is
-the process's resident set.
+and calls `run_with_iobinding`; "usual recipe" binds afresh and copies out on each call. Unseen shapes come
+in random order, on a model that was just loaded and has run on a larger one. The real models' shapes come
+from a seeded list; the sides take turns every few shapes, and each shape's time is its median over the
+passes. Memory is the process's resident set.
 """
 
 import itertools
@@ -174,11 +174,16 @@ def _classifier() -> tb.Config:
 
 def _unseen_shapes(report: Report) -> None:
     """Each round loads the model afresh on both sides, so that neither has seen any of the shapes."""
-    config, first = _small_config(), [rng.random((33, 64), np.float32)] * 3
-    arrays = [rng.random((rows, 64), np.float32) for rows in rng.permutation(range(1, 33))]
+    for most, rounds in (32, 200), (1000, 30):
+        _compare_unseen(report, most, rounds)
+
+
+def _compare_unseen(report: Report, most: int, rounds: int) -> None:
+    config, first = _small_config(), [rng.random((most + 1, 64), np.float32)] * 3
+    arrays = [first[0][:rows] for rows in rng.permutation(range(1, most + 1))]
     sides = {"tensorbind": (tb.create_predictor, _copying), "session.run": (plain_session, _session_loop)}
     samples: dict[str, list[float]] = {name: [] for name in sides}
-    for turn in range(200):
+    for turn in range(rounds):
         for name in sorted(sides, reverse=bool(turn % 2)):
             load, loop = sides[name]
             loaded = load(config)
@@ -187,7 +192,7 @@ def _unseen_shapes(report: Report) -> None:
             loop(loaded, arrays)
             samples[name].append((time.perf_counter() - start) / len(arrays))
     seconds = {name: statistics.median(times) for name, times in samples.items()}
-    _add(report, "Small model: a shape never seen before", seconds, 2.0)
+    _add(report, f"Small model: a shape never seen before, up to {most:,} rows", seconds, 2.0)
 
 
 def _large_tensor(report: Report) -> None:

@@ -22,6 +22,8 @@ from tensorbind.place import CPU, Place
 from tensorbind.process import Process, this_process
 
 _HOST_ALIGNMENT = 64
+_addressof = ctypes.addressof
+_from_buffer: Callable[[Array], ctypes.c_char] = ctypes.c_char.from_buffer  # type: ignore[assignment]
 
 
 class Storage:
@@ -42,7 +44,7 @@ class Storage:
     )
 
     def __init__(
-        self, address: int, capacity: int, place: Place, owner: object, *, readonly: bool = False
+        self, address: int, capacity: int, place: Place, owner: object, readonly: bool = False
     ) -> None:
         self.address = address
         self.capacity = capacity
@@ -148,7 +150,7 @@ def is_held(storages: Iterable[Storage]) -> bool:
 
 def address_of(array: Array) -> int:
     try:  # Four times as fast, where it works.
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
+        return _addressof(_from_buffer(array))
     except (TypeError, ValueError, BufferError):
         return int(array.ctypes.data)
 

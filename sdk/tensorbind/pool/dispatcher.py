@@ -81,7 +81,7 @@ class Dispatcher:
         return is_out
 
     def take_along(self, wanted: Callable[[Request], bool]) -> list[Request]:
-        """Take out the queued requests that are `wanted`, in order, for the calling worker to serve as well."""
+        """Take out the queued requests that are `wanted`, in order, for the calling worker to serve."""
         with self._lock:
             taken = [request for request in list(self.queue.queued) if wanted(request)]
             for request in taken:

@@ -85,8 +85,9 @@ class Lease(Request):
         """Give the worker back, or stop waiting for one."""
         if self.thread and not self._has_ended:
             self._dispatcher.end(self)
-            # A context may keep this lease for long, and must not keep the model with it.
-            self._has_ended = True
+            # A context may keep this lease for long, and must not keep the model with it. And an interrupt
+            # inside the watch's callback would be lost, so that is called only where it is needed.
+            self._has_ended, self.watch = True, None
             del self._dispatcher, self._owner
 
     def fail(self, error: BaseException) -> None:

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ from tensorbind.errors import ClosedError, ConcurrentUseError, UsageError
 from tensorbind.pool.request_queue import Request
 from tensorbind.predictor import Predictor, create_predictor
 from tensorbind.predictor.predictor import reset_for_reuse
+from tensorbind.process import start_daemon
 
 T = TypeVar("T")
 
@@ -58,11 +60,7 @@ class Worker:
     def start_thread(self, when_done: Callable[[Request], object]) -> None:
         """Start the thread unless it runs. Raises RuntimeError if the system has no more."""
         if self._thread is None:
-            # A daemon, or the end of the program would wait for it before anything could stop it.
-            name = f"tensorbind-pool-{self.index}"
-            thread = threading.Thread(target=self._work, args=[when_done], name=name, daemon=True)
-            thread.start()
-            self._thread = thread
+            self._thread = start_daemon(f"tensorbind-pool-{self.index}", partial(self._work, when_done))
 
     def wake(self) -> None:
         self._wakeups.put(True)

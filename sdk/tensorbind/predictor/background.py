@@ -10,6 +10,7 @@ from typing import Any
 from tensorbind.futures import SafeFuture
 from tensorbind.predictor.executor import Executor, Read
 from tensorbind.predictor.guard import Guard, in_flight
+from tensorbind.process import start_daemon
 from tensorbind.runtime.control import RunControl
 
 
@@ -47,15 +48,12 @@ class Background:
         # Other libraries know only this thread's current stream, so it queues the work.
         if slots.workspace.device.is_cuda:
             try:
-                finish = partial(executor.commit, executor.compute(slots, timeout), read)
+                finish = partial(executor.run, None, read, executor.compute(slots, timeout))
             except Exception as error:
                 future.set_exception(error)
                 return
         if self._thread is None:
-            # A daemon, or the end of the program would wait for the run before it could cancel it.
-            thread = threading.Thread(target=_work, args=[self._jobs], name="tensorbind-run", daemon=True)
-            thread.start()
-            self._thread = thread
+            self._thread = start_daemon("tensorbind-run", partial(_work, self._jobs))
         job, latest = partial(_complete, finish, guard, future), weakref.ref(future)
         # These happen together. See Note [Interrupts].
         self._latest, guard.obstacle, guard.owner_thread = latest, in_flight, 0
@@ -73,7 +71,7 @@ class Background:
 
 
 def _compute_and_commit(executor: Executor, timeout: float | None, read: Read) -> Any:
-    return executor.commit(executor.compute(executor.slots, timeout), read)
+    return executor.run(None, read, executor.compute(executor.slots, timeout))
 
 
 def _work(jobs: SimpleQueue[Callable[[], None] | None]) -> None:

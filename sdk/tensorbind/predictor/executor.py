@@ -10,7 +10,7 @@ from tensorbind.predictor.guard import Guard
 from tensorbind.predictor.lod_sources import LoDSources
 from tensorbind.predictor.slots import Slots
 from tensorbind.predictor.state.pairs import find_pairs
-from tensorbind.predictor.workspace import StateValues, Workspace
+from tensorbind.predictor.workspace import Workspace
 from tensorbind.runtime.control import watchdog
 from tensorbind.runtime.cuda.runner import CudaRunner
 from tensorbind.runtime.runner import Runner
@@ -24,10 +24,10 @@ Read: TypeAlias = Callable[[Outputs], Any]
 
 
 class Executor:
-    """A run is `begin`, `compute` and `commit`. The caller is inside the guard, or has blocked it.
+    """The caller is inside the guard, or has blocked it.
 
-    `begin` hides the old outputs, and only `commit` changes anything else that a user can see. So wherever
-    an exception comes, it leaves either the new run, or the old state and outputs that refuse to be read.
+    A run first hides the old outputs, and changes nothing else that a user can see until its last line
+    commits it. So an exception leaves the new run, or the old state and outputs that refuse to be read.
     """
 
     def __init__(self, session: Session, callers_stream: Stream | None) -> None:
@@ -57,24 +57,43 @@ class Executor:
         self._lod_sources = LoDSources(config.output_lod, *self._specs)
         self.guard = Guard(runner.control)
         self.slots = self.new_slots()
-        self._workspace = self.slots.workspace
+        self._workspace, self._gather = self.slots.workspace, self.slots.gather
+        self._has_steps = bool(self._gpu or self._ragged or self.pairs)
 
     def new_slots(self) -> Slots:
         runner = self.runner
         workspace = Workspace(self.guard, runner.session.place, runner.stream, runner.counts)
         return Slots(*self._specs, self.pairs, runner.session.input_places, workspace)
 
-    def run(self, timeout: float | None, read: Read | None = None) -> Any:
-        """Run on the slots as they are, and give what `read` makes of the outputs, or else True. Blocks."""
-        self.begin()
-        return self.commit(self.compute(self.slots, timeout), read)
+    def run(self, timeout: float | None, read: Read | None = None, outputs: Outputs | None = None) -> Any:
+        """Run on the slots as they are, and give what `read` makes of the outputs, or else True. Blocks.
+
+        With `outputs`, only finish the run that `begin` and `compute` have started.
+        """
+        workspace = self._workspace
+        if outputs is None:
+            guard = self.guard
+            if not guard.owner_thread:
+                self._note_turn()
+            workspace.outputs = None
+            guard.control.runs += 1
+            if self._has_steps or timeout is not None or workspace.input_lods or workspace.output_places:
+                outputs = self.compute(self.slots, timeout)
+            else:  # All that `compute` comes to with no step to take before or after the runner.
+                outputs = self.runner.run(tuple(workspace.keys), self._gather)
+        if self._gpu:
+            self.wait()
+        # Before the commit, since it can run out of memory, and the caller would then repeat the step.
+        results = True if read is None else read(outputs)
+        workspace.outputs, workspace.state = outputs, outputs.next_state if self.pairs else workspace.state
+        return results
 
     def begin(self) -> None:
-        guard = self.guard
-        if not guard.owner_thread:
-            guard.note_run(self.slots.inputs.values(), self.slots.outputs.values())
+        """Start a run that another thread will finish."""
+        if not self.guard.owner_thread:
+            self._note_turn()
         self._workspace.outputs = None
-        guard.control.runs += 1
+        self.guard.control.runs += 1
 
     def compute(self, slots: Slots, timeout: float | None) -> Outputs:
         """The outputs for these slots, with the state that they leave. On a GPU the work is only queued."""
@@ -93,7 +112,7 @@ class Executor:
                 outputs = self.runner.run((state.key, *workspace.keys), partial(slots.gather, state))
                 slots.state.after(state, outputs)
             else:
-                outputs = self.runner.run((None, *workspace.keys), slots.gather)
+                outputs = self.runner.run(tuple(workspace.keys), slots.gather)
         finally:
             if timeout is not None:
                 watchdog.forget(self.guard.control)
@@ -108,22 +127,13 @@ class Executor:
         if self._gpu:
             self._gpu.wait()
 
-    def commit(self, outputs: Outputs, read: Read | None) -> Any:
-        if self._gpu:
-            self.wait()
-        # First, since it can run out of memory, and the caller would then try the same step again.
-        results = True if read is None else read(outputs)
-        workspace = self._workspace
-        state: StateValues = outputs.next_state or workspace.state
-        workspace.outputs, workspace.state = outputs, state
-        return results
-
     def as_arrays(self, outputs: Outputs) -> dict[str, Any]:
         """Every output by name, copied to memory that the caller owns."""
         results, runs = {}, self.guard.control.runs
         for name, slot in self.slots.outputs.items():
             try:
-                results[name], slot.used_at = slot.copy_of(outputs.get(name, slot.target)), runs
+                results[name] = slot.copy_of(outputs.get(name, slot.target))
+                slot.used_at = runs
             except MemoryError as error:
                 raise slot.out_of_memory(error) from None
         return results
@@ -154,6 +164,9 @@ class Executor:
             slot.close()
         self._gpu = self._ragged = None
         vars(self).pop("runner", None)
+
+    def _note_turn(self) -> None:
+        self.guard.note_run(self.slots.inputs.values(), self.slots.outputs.values())
 
     def _run_ragged(self, slots: Slots) -> Outputs:
         assert self._ragged is not None

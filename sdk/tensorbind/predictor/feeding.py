@@ -50,11 +50,11 @@ def fill(
     earlier: Iterable[str] = (),
 ) -> None:
     """Copy every input in, or if one is refused none. `earlier` names those that must not carry over."""
-    accepted: list[tuple[InputSlot, Any, LoD]] = []
+    accepted: list[tuple[InputSlot, Any, LoD | None]] = []
     for name, data in inputs.items():
-        slot = slots.get(name) or find(slots, name, "input")
-        if type(data) is np.ndarray:
-            accepted.append((slot, slot.accept(data), ()))
+        slot = slots[name] if name in slots else find(slots, name, "input")
+        if type(data) is np.ndarray and data.dtype is slot.plain_dtype and data.shape == slot.host_shape:
+            accepted.append((slot, data, None))  # It needs no check, and fits the memory that is there.
         elif data is None and slot.spec.optional:
             accepted.append((slot, None, ()))
         else:
@@ -67,23 +67,25 @@ def fill(
         accepted = [(slot, _detached(value, slot), lod) for slot, value, lod in accepted]
     state = workspace.state
     try:
-        for name in earlier:
-            if name not in inputs and slots[name].given_in_call:
-                slots[name].reset()
+        if len(accepted) < len(slots):
+            for name in earlier:
+                if name not in inputs and slots[name].given_in_call:
+                    slots[name].reset()
         for slot, value, lod in accepted:
-            if value is None:
+            if lod is None:
+                workspace.guard.note_fill(slot)
+                slot.host[...] = value
+            elif value is None:
                 slot.reset()
                 continue
-            slot.store(value)
+            else:
+                slot.store(value)
             slot.given_in_call = True
             if lod or slot.lod_came_with_data:
-                slot.set_lod(lod)
+                slot.set_lod(lod or ())
                 slot.lod_came_with_data = bool(lod)
     except BaseException:  # Some are new and some are old, so no run may use them.
-        for slot in [
-            *(slot for slot, _, _ in accepted),
-            *(slots[n] for n in earlier if slots[n].given_in_call),
-        ]:
+        for slot in [*(each[0] for each in accepted), *(slots[n] for n in earlier if slots[n].given_in_call)]:
             slot.replace(None)
         workspace.state = state
         raise

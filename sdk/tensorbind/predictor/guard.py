@@ -19,8 +19,8 @@ from threading import get_ident
 from typing import Any, Protocol, TypeVar
 
 from tensorbind.bounded import BoundedDict
-from tensorbind.errors import ClosedError, ConcurrentUseError, RunCancelledError, UsageError
-from tensorbind.process import after_exit_handlers, after_fork
+from tensorbind.errors import ClosedError, ConcurrentUseError, UsageError
+from tensorbind.process import after_exit_handlers, after_fork, end_thread_if_exiting
 from tensorbind.runtime.control import RunControl
 
 _Result = TypeVar("_Result")
@@ -68,15 +68,12 @@ class Guard:
             if self.inside != me or self.owner_thread != me:
                 self._admit(me)
             return action(argument)
-        except RunCancelledError:
-            _end_if_exiting(me)
-            raise
         finally:
-            if self.inside == me and outer != me:
+            if self.inside == me != outer:
                 self.inside = 0
 
     def _admit(self, me: int) -> None:
-        _end_if_exiting(me)
+        end_thread_if_exiting()
         if self.inside != me:
             raise (self.obstacle or overlapping)()
         self.owner_thread = 0
@@ -122,7 +119,8 @@ class Guard:
             self.owner_thread = me
 
     def note_read(self, slot: Used) -> None:
-        if not self.owner_thread and slot.name in (lost := self._lost_outputs.get(get_ident(), set())):
+        """Call this if there is no `owner_thread`."""
+        if slot.name in (lost := self._lost_outputs.get(get_ident(), set())):
             lost.remove(slot.name)
             raise ConcurrentUseError(
                 f"Another thread ran the predictor before this thread had read output {slot.name!r}, "
@@ -159,16 +157,10 @@ def forked() -> UsageError:
 
 # Not a WeakSet, which cannot be listed while another thread adds to it.
 _guards: set[weakref.ref[Guard]] = set()
-_exiting_thread = 0
 
 
 def _live_guards() -> list[Guard]:
     return [guard for reference in list(_guards) if (guard := reference())]
-
-
-def _end_if_exiting(me: int) -> None:
-    if _exiting_thread not in (0, me):
-        raise SystemExit  # It ends a daemon thread with no traceback.
 
 
 def _block_inherited_predictors() -> None:
@@ -178,8 +170,7 @@ def _block_inherited_predictors() -> None:
 
 def _stop_other_threads() -> None:
     """A thread that comes back from onnxruntime while the interpreter shuts down aborts the process."""
-    global _exiting_thread
-    _exiting_thread, deadline = get_ident(), time.monotonic() + _EXIT_SECONDS
+    deadline = time.monotonic() + _EXIT_SECONDS
     for guard in _live_guards():
         while guard.obstacle is not forked and time.monotonic() < deadline:
             guard.owner_thread = 0

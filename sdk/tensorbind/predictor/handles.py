@@ -1,9 +1,11 @@
 """Handles: the Tensors over a predictor's slots. Each stays the same object while its memory changes.
 
 The few methods here are those of a predictor's inner loop. They take the commonest arguments straight to the
-slot, and leave all others to Tensor.
+slot, and leave all others to Tensor. For the owner thread some do the work of `Guard.call` in line, since
+each call is a fiftieth of a small model's run.
 """
 
+from threading import get_ident
 from typing import Any, Self
 
 from numpy import ndarray
@@ -11,6 +13,7 @@ from numpy import ndarray
 from tensorbind.dtypes import Array
 from tensorbind.predictor.inputs import InputSlot
 from tensorbind.predictor.outputs import OutputSlot
+from tensorbind.tensor.region import Region
 from tensorbind.tensor.shapes import ShapeLike
 from tensorbind.tensor.tensor import Tensor, tensor_over
 
@@ -38,10 +41,22 @@ class InputHandle(Tensor):
         still be to come. Device tensors are accepted too, and stay on the device.
         """
         slot = self._input
-        if type(data) is ndarray and data.dtype is slot.plain_dtype:
-            slot.guard.call(slot.copy_array, data)
-        else:
-            super().copy_from_cpu(data)
+        if type(data) is not ndarray or data.dtype is not slot.plain_dtype:
+            return Tensor.copy_from_cpu(self, data)
+        guard, me = slot.guard, get_ident()
+        if guard.owner_thread != me or guard.inside:
+            return guard.call(slot.copy_array, data)
+        try:
+            guard.inside = me
+            if data.shape != slot.host_shape:
+                return slot.copy_array(data)
+            slot.host[...] = data
+            slot.user = me
+            slot.used_at = guard.control.runs
+            slot.given_in_call = False
+            return None
+        finally:
+            guard.inside = 0
 
     def share_external_data(self, data: Any) -> None:
         """Alias contiguous memory of the model's type, and keep it alive. Each run reads it as it is then."""
@@ -49,7 +64,7 @@ class InputHandle(Tensor):
         if type(data) is ndarray and data.dtype is slot.plain_dtype and data.flags.c_contiguous:
             slot.guard.call(slot.share_array, data)
         else:
-            super().share_external_data(data)
+            Tensor.share_external_data(self, data)
 
     def reshape(self, shape: ShapeLike) -> None:
         """Set the shape. The same number of elements keeps the data; another needs new data before a run.
@@ -57,8 +72,8 @@ class InputHandle(Tensor):
         One -1 is inferred from the data. With no data yet, it waits for `copy_from_cpu`.
         """
         slot = self._input
-        if type(shape) not in (tuple, list) or not slot.guard.call(slot.reshape_as_before, shape):
-            super().reshape(shape)
+        if type(shape) not in (tuple, list) or not slot.guard.call(slot.reshape_plainly, shape):
+            Tensor.reshape(self, shape)
 
     def unset(self) -> None:
         """Forget the data and the LoD. An optional input or overridable initializer is then left out."""
@@ -86,8 +101,20 @@ class OutputHandle(Tensor):
         An optional output with no value gives None.
         """
         slot = self._output
+        guard, me = slot.guard, get_ident()
         try:
-            return slot.guard.call(slot.copy_out, out)
+            if out is not None or guard.owner_thread != me or guard.inside:
+                return guard.call(slot.copy_out, out)
+            try:
+                guard.inside = me
+                outputs = slot.workspace.outputs
+                result = None if outputs is None else outputs.get(slot.name)
+                if type(result) is not Region or result.array is None:
+                    return slot.copy_out(None)
+                slot.used_at = guard.control.runs
+                return result.array.copy()
+            finally:
+                guard.inside = 0
         except MemoryError as error:
             raise slot.out_of_memory(error) from None
 
@@ -97,5 +124,11 @@ class OutputHandle(Tensor):
         It keeps its memory alive, and its values never change unless that memory is the caller's own.
         """
         slot = self._output
-        view = slot.guard.call(slot.host_view, None)
-        return super().data() if view is None else view
+        guard, me, outputs = slot.guard, get_ident(), slot.workspace.outputs
+        result = None if outputs is None else outputs.get(slot.name)
+        # From here the pin keeps any run from writing to the buffer, so this needs no turn inside the guard.
+        pin = result.storage.pin if type(result) is Region else None
+        if type(pin) is not ndarray or guard.owner_thread != me or guard.inside:
+            return Tensor.data(self)
+        slot.used_at = guard.control.runs
+        return ndarray(result.shape, slot.numpy_dtype, pin, result.offset)  # type: ignore[union-attr]

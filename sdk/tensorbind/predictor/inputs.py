@@ -4,6 +4,7 @@ import math
 import operator
 import weakref
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -14,7 +15,7 @@ from tensorbind.dtypes import Array, DataType
 from tensorbind.errors import DataTypeError, LoDError, NotReadyError
 from tensorbind.graph.specs import TensorSpec
 from tensorbind.memory import transfer
-from tensorbind.memory.storage import Storage, address_of, is_held
+from tensorbind.memory.storage import address_of, is_held
 from tensorbind.place import CPU, PINNED, Place
 from tensorbind.predictor.slot import PredictorSlot, is_oversized
 from tensorbind.predictor.workspace import Workspace
@@ -27,7 +28,7 @@ from tensorbind.tensor.standalone import StandaloneSlot
 from tensorbind.tensor.tensor import unwrap
 
 _Result = TypeVar("_Result")
-_MOST_SHAPES = 256
+_MOST_SHAPES = 64
 
 
 class InputSlot(PredictorSlot):
@@ -38,18 +39,23 @@ class InputSlot(PredictorSlot):
     """
 
     __slots__ = (
-        "_checked",
-        "_host",
+        "_accepted",
+        "_array",
+        "_fixed_axes",
+        "_itemsize",
         "_lod_set_at",
         "_overwrites",
         "_pending",
         "_pool",
+        "_rank",
         "_region",
         "_shared",
         "_staging",
         "_viewed",
         "_views",
         "given_in_call",
+        "host",
+        "host_shape",
         "lod_came_with_data",
         "plain_dtype",
     )
@@ -60,15 +66,21 @@ class InputSlot(PredictorSlot):
     def __init__(self, spec: TensorSpec, workspace: Workspace, home: Place, role: str = "Input") -> None:
         super().__init__(spec, role, workspace, home)
         self._region: Region | None = None
+        # In place of a Region: a shared array with its address and shape. Most are only ever bound.
+        self._array: tuple[Array, int, Shape] | None = None
         self._pending: Shape | None = None
         self._shared = False
         # Its own memory as an array, if that is ordinary host memory.
-        self._host: Array | None = None
+        self.host: Any = None
+        self.host_shape: Shape | None = None
         self._new_pools(home)
         # The type of the arrays that need no conversion. Bools are always normalised.
         is_plain = spec.is_bindable and spec.dtype is not DataType.BOOL
         self.plain_dtype = self.element().dtype if is_plain else None
-        self._checked = BoundedDict[Shape, None](_MOST_SHAPES)
+        self._itemsize = self.element().itemsize
+        self._accepted = BoundedDict[Shape, None](_MOST_SHAPES)
+        self._rank = None if spec.shape is None else len(spec.shape)
+        self._fixed_axes = [(axis, dim) for axis, dim in enumerate(spec.shape or ()) if type(dim) is int]
         self._overwrites = 0
         # The views that were handed out, and the address and size of what they show.
         self._views: list[weakref.ref[Any]] = []
@@ -79,7 +91,12 @@ class InputSlot(PredictorSlot):
 
     @property
     def region(self) -> Region | None:
-        return self._region
+        if (shared := self._array) is None:
+            return self._region
+        array, address, shape = shared
+        return Region.borrow(
+            address, CPU, array, self.element(), shape, None, readonly=not array.flags.writeable
+        )
 
     @property
     def pending(self) -> Shape | None:
@@ -109,7 +126,7 @@ class InputSlot(PredictorSlot):
 
     def feed(self) -> Any:
         """What a run reads, or None if this input is left out."""
-        region = self._region
+        region = self._region or self.region
         if region is None:
             if self.spec.optional and self._pending is None:
                 return None
@@ -133,11 +150,15 @@ class InputSlot(PredictorSlot):
         )
 
     def check_shape(self, shape: Shape) -> None:
-        if shape not in self._checked:
-            if len(shape) > MAX_RANK or math.prod(shape) * self.element().itemsize > MAX_BYTES:
-                parse_shape(shape, self.element().itemsize, self.subject)  # It names the limit.
+        itemsize = self._itemsize
+        if len(shape) > MAX_RANK or math.prod(shape) * itemsize > MAX_BYTES:
+            parse_shape(shape, itemsize, self.subject)  # It names the limit.
+        if len(shape) != self._rank:
             self.spec.check_shape(shape, self.subject)
-            self._checked.put(shape, None)
+            return
+        for axis, size in self._fixed_axes:
+            if shape[axis] != size:
+                self.spec.check_shape(shape, self.subject)
 
     def is_viewed(self) -> bool:
         """Whether somebody holds memory that the next copy would overwrite."""
@@ -147,25 +168,44 @@ class InputSlot(PredictorSlot):
 
     def copy_array(self, array: Array) -> None:
         """`store(accept(array))`, which on an error leaves no half-written data."""
-        host = self._host
-        if host is not None and host.shape == array.shape:
+        shape = array.shape
+        if shape == self.host_shape:
             self.guard.note_fill(self)
-            host[...], self.given_in_call = array, False
+            self.host[...] = array
+            self.given_in_call = False
             return
-        region = self._reserve(array.shape, from_host=True)
+        if shape not in self._accepted:
+            self.check_shape(shape)
+            self._accepted.put(shape, None)
+        self.guard.note_fill(self)
+        region = self._reserve(shape, array.nbytes, True)
         try:
-            write_array(region, array, self.stream)
-            self._fill(region)
+            if not region.place.is_cuda:
+                (region.host() if region.array is None else region.array)[...] = array
+            else:
+                write_array(region, array, self.stream)
+            self.given_in_call = False
+            self.replace(region)
         except BaseException:
             self.replace(None)
             raise
 
     def share_array(self, array: Array) -> None:
         """`share(borrow(array))`, for a contiguous array."""
-        shape = array.shape
-        self.check_shape(shape)
-        storage = Storage(address_of(array), array.nbytes, CPU, array, readonly=not array.flags.writeable)
-        self._point_at(Region(storage, self._pool.dtype, shape), shared=True)
+        shape, start, space, index = array.shape, address_of(array), self.workspace, self.index
+        if self._array is None or space.targets or self._views:
+            self.attempt(partial(self.share, self.borrow(array)))
+            if self._views:  # They show this very memory, and stay bound to its Region.
+                return
+        elif shape != self._array[2]:
+            self.check_shape(shape)
+        if self._array is not None and start != self._array[1]:
+            self.guard.note_fill(self)
+            self.given_in_call = False
+        end = start + array.nbytes
+        # As in `replace`.
+        self._region, self._array = None, (array, start, shape)
+        space.keys[index], space.starts[index], space.ends[index] = (start, shape, "cpu"), start, end
 
     def reshape(self, shape: ShapeLike) -> None:
         if self.region is not None:
@@ -176,18 +216,24 @@ class InputSlot(PredictorSlot):
         parse_shape(sizes, self.element().itemsize, self.subject, count=0)  # Any count will do for a -1.
         self.resize(tuple(map(operator.index, sizes)))
 
-    def reshape_as_before(self, shape: Any) -> bool:
-        """`reshape`, if that needs no check: to its present shape, or another that it has had before."""
-        sizes, region = tuple(shape), self._region
+    def reshape_plainly(self, shape: Any) -> bool:
+        """`reshape`, if `shape` is integers above 0 and either the present shape or of another size."""
+        sizes = tuple(shape)
         try:
-            is_known = sizes in self._checked and type(sum(sizes)) is int
+            if type(sum(sizes)) is not int:
+                return False
         except TypeError:
             return False
-        if not is_known or self.plain_dtype is None or (region is not None and sizes == region.shape):
-            return is_known and region is not None and sizes == region.shape
-        if -1 in sizes or self.labels or (region is not None and math.prod(sizes) == math.prod(region.shape)):
+        if sizes == self.host_shape:
+            return True
+        if (
+            self.host is None
+            or self.labels
+            or min(sizes, default=0) < 1
+            or math.prod(sizes) == self.host.size
+        ):
             return False
-        self.replace(None, sizes)
+        self.resize(sizes)
         return True
 
     # See Note [Slots].
@@ -196,22 +242,20 @@ class InputSlot(PredictorSlot):
         return super().attempt(lambda: self._note_view(action()))
 
     def checkpoint(self) -> Any:
-        return self._region, self._pending, self._overwrites
+        return self.known_shape(), self._pending, self._overwrites
 
     def roll_back(self, checkpoint: Any) -> None:
         """Old data may be overwritten already, so after a change the input has none, and a run refuses."""
-        region, pending, overwrites = checkpoint
-        if self._overwrites != overwrites or (self._region and self._region.shape) != (
-            region and region.shape
-        ):
+        shape, pending, overwrites = checkpoint
+        if self._overwrites != overwrites or self.known_shape() != shape:
             self.replace(None, pending)
 
     def read(self) -> Region:
         if self._awaits_upload():
             self._copy_to_pool(self._pool)
-        if self._region is None:
+        if (region := self.region) is None:
             raise self.not_filled()
-        return self._region.pinned()
+        return region.pinned()
 
     def write(self) -> Region:
         if self.region is None:
@@ -242,24 +286,26 @@ class InputSlot(PredictorSlot):
         return value
 
     def store(self, value: Any) -> None:
-        if type(value) is np.ndarray and value.dtype is self.plain_dtype:
-            self.copy_array(value)
-            self._overwrites += 1
-        else:
+        if type(value) is not np.ndarray or value.dtype is not self.plain_dtype:
             super().store(value)
+            return
+        self._overwrites += 1
+        self.copy_array(value)
 
     def prepare(self, shape: Shape, dtype: DataType) -> Region:
         if dtype is not self.dtype:
             raise DataTypeError(f"{self.subject} takes {self.dtype}, not {dtype}. Convert the data first.")
-        region = self._reserve(shape, from_host=False)
-        self._overwrites += 1
-        self._fill(region)
+        self.check_shape(shape)
+        region = self._reserve(shape, math.prod(shape) * dtype.itemsize, from_host=False)
+        self.guard.note_fill(self)
+        self._overwrites, self.given_in_call = self._overwrites + 1, False
+        self.replace(region)
         return region
 
     def adopt(self, region: Region, *, shared: bool) -> None:
         self.check_bindable(region)
         self.check_shape(region.shape)
-        self._point_at(region if shared else region.unpinned(), shared=shared or not region.writable)
+        self._point_at(region if shared else region.unpinned(), shared or not region.writable)
 
     def resize(self, shape: Shape) -> None:
         self.check_shape(shape)
@@ -272,20 +318,21 @@ class InputSlot(PredictorSlot):
             self._copy_to_pool(pool)
         self.home, self._pool, self._staging = place, pool, self._staging if place.is_cuda else None
 
-    def replace(self, region: Region | None, pending: Shape | None = None, *, shared: bool = False) -> None:
-        """The one place where the data changes, and its key with it. See Note [Interrupts]."""
+    def replace(self, region: Region | None, pending: Shape | None = None, shared: bool = False) -> None:
+        """Change the data, and its key with it. See Note [Interrupts]."""
         if self._views and (region is None or (region.address, region.nbytes) != self._viewed):
             self._end_views()
-        if region is None:
-            host = key = None
-            start = end = 0
-        else:
-            host = region.host() if not shared and region.place.kind == "cpu" else None
-            key, start, end = region.key, region.address, region.address + region.nbytes
         space, index = self.workspace, self.index
-        space.starts[index], space.ends[index] = start, end
-        self._region, self._host, space.keys[index] = region, host, key
+        host = shape = key = None
+        start = end = 0
+        if region is not None:
+            key, start, end = region.key, region.address, region.address + region.nbytes
+            if not shared and region.place.kind == "cpu":
+                host, shape = region.host() if region.array is None else region.array, region.shape
+        self._region, self._array = region, None
         self._pending, self._shared = pending, shared
+        self.host, self.host_shape = host, shape
+        space.keys[index], space.starts[index], space.ends[index] = key, start, end
 
     def shrink(self) -> int:
         """Drop idle buffers, and move data that nobody views out of a buffer that is far too large."""
@@ -311,31 +358,29 @@ class InputSlot(PredictorSlot):
         region = self._region
         return bool(self._staging and region and not self._shared and not region.place.is_cuda)
 
-    def _reserve(self, shape: Shape, *, from_host: bool) -> Region:
+    def _reserve(self, shape: Shape, nbytes: int, from_host: bool) -> Region:
         """Own memory to overwrite. Data of the same size stays where it is, so that views stay bound."""
-        self.check_shape(shape)
-        region, nbytes = self._region, math.prod(shape) * self._pool.dtype.itemsize
-        fits = region is not None and not self._shared and nbytes == region.nbytes
-        if region is not None and fits and (from_host or not self._awaits_upload()):
+        region = self._region
+        if (
+            region
+            and nbytes == region.nbytes
+            and not self._shared
+            and (from_host or not self._awaits_upload())
+        ):
             return region if shape == region.shape else region.reshaped(shape).unpinned()
         if self._staging and from_host and nbytes <= transfer.SMALL_UPLOAD:
             return self._staging.reserve(shape)
         return self._pool.reserve(shape)
 
-    def _fill(self, region: Region, *, shared: bool = False) -> None:
-        self.guard.note_fill(self)
-        self.given_in_call = False
-        self.replace(region, shared=shared)
-
-    def _point_at(self, region: Region, *, shared: bool) -> None:
+    def _point_at(self, region: Region, shared: bool) -> None:
         if self.workspace.targets:
             self.workspace.check_overlap(self.index, region, written=False)
-        self._overwrites += shared
         old = self.region
-        if old is not None and old.address == region.address and old.nbytes == region.nbytes:
-            self.replace(region, shared=shared)
-        else:
-            self._fill(region, shared=shared)
+        if old is None or old.address != region.address or old.nbytes != region.nbytes:
+            self.guard.note_fill(self)
+            self.given_in_call = False
+        self._overwrites += shared
+        self.replace(region, None, shared)
 
     def _copy_to_pool(self, pool: BufferPool) -> None:
         assert self.region is not None
@@ -356,15 +401,14 @@ class InputSlot(PredictorSlot):
         return shape
 
     def _note_view(self, result: _Result) -> _Result:
-        region, view = self._region, unwrap(result)
+        region, view = self.region, unwrap(result)
         if region is None:
             return result
         if isinstance(view, StandaloneSlot):
-            is_view = view.region is not None and view.region.storage is region.storage
+            address = -1 if view.region is None else view.region.address
         else:
-            is_view = isinstance(view, np.ndarray) and view.flags.writeable
-            is_view = is_view and 0 <= address_of(view) - region.storage.address < region.storage.capacity
-        if is_view:
+            address = address_of(view) if isinstance(view, np.ndarray) and view.flags.writeable else -1
+        if 0 <= address - region.address < region.nbytes or address == region.address:
             self._viewed = region.address, region.nbytes
             self._views = [*(each for each in self._views if each() is not None), weakref.ref(view)]
         return result
@@ -374,6 +418,6 @@ class InputSlot(PredictorSlot):
         for view in (reference() for reference in self._views):
             if isinstance(view, np.ndarray):
                 view.flags.writeable = False
-            elif view and view.region and self._region and view.region.storage is self._region.storage:
+            elif view and view.region and 0 <= view.region.address - self._viewed[0] <= self._viewed[1]:
                 view.region = view.region.read_only()
         self._views = []

@@ -10,8 +10,10 @@ import numpy as np
 from tensorbind.dtypes import Array, DataType
 from tensorbind.errors import DataTypeError, ShapeError
 from tensorbind.graph.specs import TensorSpec
+from tensorbind.place import Place
 from tensorbind.predictor.inputs import InputSlot
 from tensorbind.predictor.outputs import OutputSlot
+from tensorbind.predictor.workspace import Workspace
 from tensorbind.tensor.convert import to_array
 from tensorbind.tensor.lod import LoD
 from tensorbind.tensor.objects import HoldsObjects, ObjectSlot, copy_of_objects
@@ -19,12 +21,29 @@ from tensorbind.tensor.region import Region
 from tensorbind.tensor.shapes import Shape, ShapeLike, parse_shape
 from tensorbind.tensor.slot import Slot
 
+_ONLY_STR = frozenset([str])
+
 
 class ObjectInputSlot(HoldsObjects, InputSlot):
-    _value: Any = None
+    __slots__ = ("_value",)
+
+    def __init__(self, spec: TensorSpec, workspace: Workspace, home: Place) -> None:
+        super().__init__(spec, workspace, home)
+        self._value: Any = None
+        self.plain_dtype = np.dtype(object)
 
     def objects(self) -> Any:
         return self._value
+
+    def copy_array(self, array: Array) -> None:
+        if self.spec.kind == "tensor" and _is_plain_text(array):
+            self.check_shape(array.shape)
+            self.store(array.copy())
+        else:
+            self.store(self.accept(array))
+
+    def share_array(self, array: Array) -> None:
+        self.read()
 
     def copy_out(self, out: Array | None) -> Any:
         if self._value is None:
@@ -44,7 +63,7 @@ class ObjectInputSlot(HoldsObjects, InputSlot):
             self.resize(sizes)
 
     def accept(self, data: Any) -> Any:
-        data = data.copy_out(None) if Slot in type(data).__mro__ else data
+        data = data.copy_out(None) if isinstance(data, Slot) else data
         if self.spec.kind != "tensor":
             return _convert(data, self.spec, self.subject)
         strings = _strings(data, self.subject)
@@ -57,7 +76,7 @@ class ObjectInputSlot(HoldsObjects, InputSlot):
         self._value, self._pending, self.workspace.keys[self.index] = value, None, "objects"
         self.given_in_call = False
 
-    def replace(self, region: Region | None, pending: Shape | None = None, *, shared: bool = False) -> None:
+    def replace(self, region: Region | None, pending: Shape | None = None, shared: bool = False) -> None:
         self._value, self._pending, self.workspace.keys[self.index] = None, pending, None
 
     def feed(self) -> Any:
@@ -65,6 +84,8 @@ class ObjectInputSlot(HoldsObjects, InputSlot):
 
 
 class ObjectOutputSlot(HoldsObjects, OutputSlot):
+    __slots__ = ()
+
     @property
     def region(self) -> None:
         return None
@@ -73,11 +94,9 @@ class ObjectOutputSlot(HoldsObjects, OutputSlot):
         return self.workspace.outputs and self.workspace.outputs.get(self.name)
 
     def copy_out(self, out: Array | None) -> Any:
-        value = self.result()
-        return copy_of_objects(value) if out is None else self.read()
+        return copy_of_objects(self.result()) if out is None else self.read()
 
-    def copy_of(self, value: Any) -> Any:
-        return copy_of_objects(value)
+    copy_of = staticmethod(copy_of_objects)
 
     def snapshot_of(self, value: Any, lod: LoD) -> Slot:
         return ObjectSlot(self.name, self.dtype, value, lod)
@@ -104,16 +123,21 @@ def _map(data: Any, subject: str) -> dict[Any, Any]:
     return dict(data)
 
 
+def _is_plain_text(array: Array) -> bool:
+    """Whether an array of objects has nothing to convert or refuse."""
+    items = array.ravel().tolist()
+    return _ONLY_STR.issuperset(map(type, items)) and "".join(items).isascii()
+
+
 def _strings(data: Any, subject: str) -> Array:
     """onnxruntime runs fixed-width strings together, and takes any other object's printed form."""
     if hasattr(data, "mask") and np.ma.is_masked(data):
         raise DataTypeError(f"{subject}: a model cannot see an array's mask. Pass data.filled(text).")
     strings = np.array(data, dtype=object, order="C")
-    flat = strings.reshape(-1)
-    items = flat.tolist()
-    if set(map(type, items)) == {str} and "".join(items).isascii():  # Nothing to convert or refuse.
+    flat = strings.ravel()
+    if _is_plain_text(strings):
         return strings
-    for index, item in enumerate(items):
+    for index, item in enumerate(flat):
         if isinstance(item, list | tuple | np.ndarray):
             raise ShapeError(f"{subject}: the strings are not rectangular. Pad the lists to one length.")
         try:

@@ -24,11 +24,12 @@ class _Edited(Outputs):
 
 
 class OutputSlot(PredictorSlot):
-    __slots__ = ("_is_state", "target")
+    __slots__ = ("_is_state", "numpy_dtype", "target")
 
     def __init__(self, spec: TensorSpec, workspace: Workspace, *, is_state: bool) -> None:
         super().__init__(spec, "Output", workspace, workspace.device)
         self._is_state = is_state
+        self.numpy_dtype = self.element().dtype
         # The caller's memory that runs write to, if any.
         self.target: Region | None = None
 
@@ -56,7 +57,11 @@ class OutputSlot(PredictorSlot):
 
     def result(self) -> Any:
         """The result, which is not a holder. None for an optional output with no value."""
-        self.guard.note_read(self)
+        guard = self.guard
+        if guard.owner_thread:
+            self.used_at = guard.control.runs
+        else:
+            guard.note_read(self)
         outputs = self.workspace.outputs
         value = None if outputs is None else outputs.get(self.name, self.target)
         if value is None and (outputs is None or not self.spec.optional):
@@ -70,7 +75,7 @@ class OutputSlot(PredictorSlot):
         """A result, in memory that the caller owns. Blocks until it is there."""
         if value is None:
             return None
-        return read_array(value, self.stream) if value.place.is_cuda else value.host().copy()
+        return read_array(value, self.stream) if value.array is None else value.array.copy()
 
     def snapshot_of(self, value: Any, lod: LoD) -> Slot:
         """A result, as the slot of a read-only Tensor that holds it."""
@@ -78,13 +83,6 @@ class OutputSlot(PredictorSlot):
 
     def copy_out(self, out: Array | None) -> Any:
         return self.copy_of(self.result()) if out is None else super().copy_out(out)
-
-    def host_view(self, _: None) -> Array | None:
-        """The result as a read-only array that holds it, if it is in ordinary host memory."""
-        region = self.result()
-        if type(region) is not Region or region.place.kind != "cpu":
-            return None
-        return region.over(region.storage.as_bytes(writable=False), region.dtype.dtype)
 
     def reset(self) -> None:
         self._write_to(None)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
+from threading import get_ident
 from typing import Any, ClassVar, Literal, NoReturn, Self, TypeVar, overload
 
 import numpy as np
@@ -143,10 +144,17 @@ class Predictor:
         `inputs`, a list in the model's order or a dict, are copied into the handles first. The results then
         come back as read-only Tensors, with no copy. `timeout` is in seconds, and overrides the Config's.
         """
-        limit = self._timeout if timeout is None else _time_limit(timeout)
-        if inputs is None:
-            return self._guard.call(self._executor.run, limit)
-        return self._guard.call(self._run_on, (inputs, limit, self._executor.as_tensors))
+        guard, me = self._guard, get_ident()
+        if inputs is not None or timeout is not None or guard.owner_thread != me or guard.inside:
+            limit = self._timeout if timeout is None else _time_limit(timeout)
+            if inputs is None:
+                return guard.call(self._executor.run, limit)
+            return guard.call(self._run_on, (inputs, limit, self._executor.as_tensors))
+        try:  # As in `Guard.call`, which would cost a twentieth of a small run.
+            guard.inside = me
+            return self._executor.run(self._timeout)
+        finally:
+            guard.inside = 0
 
     def predict(self, inputs: Mapping[str, Any], *, timeout: float | None = None) -> dict[str, Any]:
         """Copy `inputs` in, run, and copy the results out to arrays that the caller owns. Blocks."""
@@ -170,7 +178,7 @@ class Predictor:
 
         def start() -> None:
             if inputs is not None:
-                self._fill(inputs)
+                self._run_on((inputs, None, None))
             read = executor.as_arrays if isinstance(inputs, Mapping) else executor.as_tensors
             self._background.start(future, executor, limit, read)
 
@@ -295,12 +303,9 @@ class Predictor:
     def _guarded(self, action: Callable[[], _Result]) -> _Result:
         return self._guard.call(lambda _: action(), None)
 
-    def _run_on(self, request: tuple[Inputs, float | None, Read]) -> Any:
+    def _run_on(self, request: tuple[Inputs, float | None, Read | None]) -> Any:
+        """Fill the slots, and then run unless there is no way to read."""
         inputs, timeout, read = request
-        self._fill(inputs)
-        return self._executor.run(timeout, read)
-
-    def _fill(self, inputs: Inputs) -> None:
         slots = self._slots
         try:
             named = inputs if type(inputs) is dict else self._by_name(inputs)
@@ -308,6 +313,7 @@ class Predictor:
         except BaseException:
             slots.workspace.outputs = None
             raise
+        return None if read is None else self._executor.run(timeout, read)
 
     def _by_name(self, inputs: Inputs) -> Mapping[str, Any]:
         required = [name for name, slot in self._slots.inputs.items() if not slot.spec.optional]

@@ -29,10 +29,12 @@ def bind(
     binding = model.new_binding()
     for name, place in ort_allocated.items():
         binding.bind_output(name, ort_device(place))
-    for attach, regions in (binding.bind_input, inputs), (binding.bind_output, outputs):
-        for name, region in regions.items():
-            address = region.address or _NEVER_READ
-            attach(name, ort_device(region.place), region.dtype._value_, region.shape, address)
+    for name, region in inputs.items():
+        device = ort_device(region.place) if region.place.is_cuda else model.host
+        binding.bind_input(name, device, region.dtype._value_, region.shape, region.address or _NEVER_READ)
+    for name, region in outputs.items():
+        device = ort_device(region.place) if region.place.is_cuda else model.host
+        binding.bind_output(name, device, region.dtype._value_, region.shape, region.address or _NEVER_READ)
     return binding
 
 

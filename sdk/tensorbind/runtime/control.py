@@ -8,7 +8,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from tensorbind.errors import RunCancelledError, RunTimeoutError
-from tensorbind.process import after_fork
+from tensorbind.process import after_fork, end_thread_if_exiting, start_daemon
 
 
 class RunControl:
@@ -45,6 +45,7 @@ class RunControl:
         run, time_limit = self._request
         if run != self.runs:
             return was_set
+        end_thread_if_exiting()
         if time_limit is None:
             raise RunCancelledError("The run was cancelled. The predictor can run again.") from None
         raise RunTimeoutError(
@@ -69,9 +70,7 @@ class _Watchdog:
         self._deadlines[control] = deadline, control.runs, time_limit
         if deadline < self._next_look:
             if self._thread is None:
-                thread = threading.Thread(target=self._patrol, name="tensorbind-timeouts", daemon=True)
-                thread.start()
-                self._thread = thread
+                self._thread = start_daemon("tensorbind-timeouts", self._patrol)
             self._wakeups.put(deadline)
 
     def forget(self, control: RunControl) -> None:

@@ -3,13 +3,13 @@
 import contextlib
 import io
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from tensorbind.errors import DeviceError
 from tensorbind.memory.cuda.context import driver
-from tensorbind.place import Place
+from tensorbind.place import CPU, Place
 from tensorbind.runtime.environment import REINSTALL, available_providers, core, ort
 
 CPU_PROVIDER = "CPUExecutionProvider"
@@ -26,10 +26,9 @@ class LoadedModel:
     def __init__(self, session: Any) -> None:
         self.session = session
         self.run_bound: Callable[[Any, Any], None] = session._sess.run_with_iobinding
+        self.host = ort_device(CPU)
+        self.new_binding: Callable[[], Any] = partial(core().SessionIOBinding, session._sess)
         self.run_plain: Callable[[list[str], dict[str, Any], Any], list[Any]] = session._sess.run
-
-    def new_binding(self) -> Any:
-        return core().SessionIOBinding(self.session._sess)
 
     def prime_arena(self, place: Place) -> None:
         """An arena never gives its first region back, so have it make that region for a single byte."""

@@ -7,20 +7,23 @@ from typing import Any, TypeAlias
 
 from tensorbind.errors import OutOfMemoryError, RunError, ShapeError
 from tensorbind.memory.cuda.stream import Stream
+from tensorbind.memory.storage import is_held
 from tensorbind.place import Place
 from tensorbind.runtime import packing
 from tensorbind.runtime.binding import bind, collect
 from tensorbind.runtime.control import RunControl
+from tensorbind.runtime.copying_run import CopyingRun, PlainCall
 from tensorbind.runtime.failures import run_failure
 from tensorbind.runtime.options import run_options
 from tensorbind.runtime.output_shapes import Growing, OutputShapeCache
 from tensorbind.runtime.session import Session
 from tensorbind.runtime.table import BoundRun, Outputs, RunTable
 from tensorbind.tensor.buffer_pool import BufferPool
-from tensorbind.tensor.copying import copy_region, read_array, write_array
+from tensorbind.tensor.copying import copy_region
 from tensorbind.tensor.region import Region
 from tensorbind.tensor.shapes import Shape
 
+Run: TypeAlias = BoundRun | CopyingRun
 Regions: TypeAlias = dict[str, Region]
 # A Region, or for strings, sequences and maps a Python object.
 Values: TypeAlias = dict[str, Any]
@@ -38,6 +41,7 @@ class Runner:
         self._options = run_options(session.config)
         self.control = RunControl(self._options)
         self._table = RunTable()
+        self._look_up = self._table.get
         self._shapes = OutputShapeCache(session.inputs, session.outputs, growing, session.may_run_twice)
         self._spares: dict[tuple[str, Place], BufferPool] = {}
         self._pools = {
@@ -47,7 +51,9 @@ class Runner:
             for spec in session.outputs
             if spec.is_bindable and spec.dtype is not None
         }
-        self._output_names = [spec.name for spec in session.outputs]
+        self._plain = PlainCall(
+            session.model.run_plain, [spec.name for spec in session.outputs], self._pools, None
+        )
         self._object_inputs = {spec.name for spec in session.inputs if not spec.is_bindable}
         self._narrow_inputs = {spec.name for spec in session.inputs if spec.dtype and spec.dtype.bits < 8}
         self._narrow_outputs = [name for name, pool in self._pools.items() if pool.dtype.bits < 8]
@@ -59,9 +65,16 @@ class Runner:
         `key` stands for the address, shape and place of all that `gather` would give, so that a run which
         is in the table needs no look at them. The next run may overwrite any result that is not pinned.
         """
-        bound = self._table.find_unheld(key) or self._bind(key, gather)
+        bound: Run
+        look_up = self._look_up
+        for bound in look_up(key, ()):  # `find_unheld`, in line: a call is a fiftieth of a small run.
+            if not is_held(bound.storages):
+                break
+        else:
+            bound = self._bind(key, gather)
+        launch = bound.launch
         try:
-            bound.launch(self._options)
+            launch(self._options)
         except Exception as error:
             bound = self._recover(bound, gather, error)
         return self._finish(bound, gather()[1]) if bound.needs_finish else bound.outputs
@@ -89,14 +102,12 @@ class Runner:
         """Drop idle buffers, and count their bytes."""
         return sum(pool.shrink() for pool in (*self._pools.values(), *self._spares.values()))
 
-    def _bind(self, key: Hashable | None, gather: Gather) -> BoundRun:
+    def _bind(self, key: Hashable | None, gather: Gather) -> Run:
         """The run for inputs that the table does not know. With no key, no output's shape is guessed."""
         feeds, targets = gather()
         if self.session.outputs_bind and self._object_inputs.isdisjoint(feeds):
             return self._bind_tensors(key, feeds, targets)
-        outputs = Outputs()
-        launch = partial(self._run_copying, feeds, outputs)
-        return BoundRun(launch, outputs, is_guess=False, needs_finish=bool(targets))
+        return CopyingRun(self._plain, feeds, self._needs_finish or bool(targets))
 
     def _bind_tensors(self, key: Hashable | None, feeds: Regions, targets: Regions) -> BoundRun:
         for name, region in feeds.items():
@@ -108,17 +119,19 @@ class Runner:
         return self._new_run(key, feeds, targets)
 
     def _new_run(self, key: Hashable | None, inputs: Regions, targets: Regions) -> BoundRun:
-        outputs, direct = Outputs(), {}
+        outputs, direct, storages = Outputs(), {}, []
         if key is not None:
+            guesses = self._shapes.expect(self._signature, inputs)
+            if targets:
+                direct = {n: t for n, t in targets.items() if self._can_write_to(n, t, guesses.get(n))}
             try:
-                for name, shape in self._shapes.expect(self._signature(inputs), inputs).items():
-                    if name in targets and self._can_write_to(name, targets[name], shape):
-                        direct[name] = targets[name]
-                    elif shape is not None:
-                        outputs[name] = self._pools[name].reserve(shape)
+                for name, shape in guesses.items():
+                    if name not in direct:
+                        outputs[name] = region = self._pools[name].reserve(shape)
+                        storages.append(region.storage)
             except OutOfMemoryError:  # The guess may be far too large.
                 outputs = Outputs()
-        written = outputs | direct
+        written = outputs | direct if direct else outputs
         unknown = len(written) < len(self._pools)
         ort_allocated = {n: p.place for n, p in self._pools.items() if n not in written} if unknown else {}
         self.counts["binds"] += 1
@@ -130,13 +143,13 @@ class Runner:
         if ort_allocated:
             launch = partial(self._run_and_collect, binding, list(ort_allocated), inputs, direct, outputs)
         needs_finish = self._needs_finish or len(direct) < len(targets)
-        bound = BoundRun(launch, outputs, is_guess=bool(written), needs_finish=needs_finish)
+        bound = BoundRun(launch, outputs, storages, bool(written), needs_finish)
         # onnxruntime would reuse what it allocated, so such a binding serves once.
         if not ort_allocated and not self._may_copy_at_bind(inputs):
             self._table.add(key, bound)
         return bound
 
-    def _recover(self, bound: BoundRun, gather: Gather, error: Exception) -> BoundRun:
+    def _recover(self, bound: Run, gather: Gather, error: Exception) -> Run:
         """After a launch has failed, the run that succeeds in its place. Otherwise raises the right error."""
         while True:
             # A request to stop an earlier run also fails a launch. Then the same one is tried again.
@@ -155,7 +168,7 @@ class Runner:
             else:
                 return bound
 
-    def _finish(self, bound: BoundRun, targets: Regions) -> Outputs:
+    def _finish(self, bound: Run, targets: Regions) -> Outputs:
         for name in self._narrow_outputs:
             packing.unpack(bound.outputs[name] if name in bound.outputs else targets[name], self.stream)
         return self.deliver(bound.outputs, targets)
@@ -169,24 +182,7 @@ class Runner:
         for index, name in enumerate(names):
             others = (*inputs.values(), *direct.values(), *outputs.values())
             outputs[name] = collect(values[index], self._pools[name], others, self.session.stream)
-        self._shapes.learn(self._signature(inputs), inputs, outputs | direct)
-
-    def _run_copying(self, feeds: Values, outputs: Outputs, options: Any) -> None:
-        """Strings, sequences, maps and optional outputs cannot be bound, so all goes through host objects."""
-        arrays = feeds.copy()
-        for name, value in feeds.items():
-            if type(value) is Region:
-                arrays[name] = read_array(value, self.stream) if value.place.is_cuda else value.host()
-        values = self._run_plain(arrays, options)
-        for name, value in zip(self._output_names, values):  # noqa: B905 - `strict` costs as much as a copy.
-            if value is not None and (pool := self._pools.get(name)):
-                # One of the float8 types comes back as its bit patterns.
-                array, value = value.view(pool.dtype.dtype), pool.reserve(value.shape)
-                write_array(value, array, self.stream)
-            outputs[name] = value
-
-    def _run_plain(self, arrays: Values, options: Any) -> list[Any]:
-        return self.session.model.run_plain(self._output_names, arrays, options)
+        self._shapes.learn(self._signature, inputs, outputs | direct)
 
     def _staged(self, name: str, region: Region) -> Region:
         """An input in the form and place in which the model reads it."""
@@ -208,7 +204,6 @@ class Runner:
         return self._spares[name, place].take(like.shape)
 
     def _signature(self, inputs: Regions) -> Hashable:
-        """All that the outputs' shapes can depend on, unless they depend on the data."""
         return *inputs, *[region.shape for region in inputs.values()]
 
     def _can_write_to(self, name: str, target: Region, guess: Shape | None) -> bool:

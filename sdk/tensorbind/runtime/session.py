@@ -103,8 +103,9 @@ class Session:
             spec_of(value, is_scalar=value.name in scalars, optional=True) for value in overridable
         ]
         self.outputs = list({v.name: spec_of(v, is_scalar=v.name in scalars) for v in outputs}.values())
-        with contents(self.config.model) as data:
-            self.may_run_twice = not self.config.custom_ops and not may_be_random(data)
+        with contents(self.config.model) as data:  # A model that can be captured is known not to be random.
+            is_random = not self.graphs.enabled and may_be_random(data)
+        self.may_run_twice = not is_random and not self.config.custom_ops
         self.overridable = {value.name for value in overridable}
         self.outputs_bind = all(spec.is_bindable and not spec.optional for spec in self.outputs)
 

@@ -5,7 +5,7 @@ memory of those very addresses and shapes is in hand, which is why it is looked 
 So nothing outside ever has to invalidate it: other inputs are another key.
 """
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -35,11 +35,17 @@ class BoundRun:
     __slots__ = ("is_guess", "launch", "needs_finish", "outputs", "storages")
 
     def __init__(
-        self, launch: Callable[[Any], object], outputs: Outputs, *, is_guess: bool, needs_finish: bool
+        self,
+        launch: Callable[[Any], object],
+        outputs: Outputs,
+        storages: Sequence[Storage],
+        is_guess: bool,
+        needs_finish: bool,
     ) -> None:
         self.launch = launch
         self.outputs = outputs
-        self.storages = [region.storage for region in outputs.values()]
+        # The buffers of ours that it writes to.
+        self.storages = storages
         # Whether it fails if an output has another shape than was expected.
         self.is_guess = is_guess
         # Whether the results must still be unpacked or copied elsewhere.
@@ -47,23 +53,25 @@ class BoundRun:
 
 
 class RunTable:
-    __slots__ = ("_runs",)
+    __slots__ = ("_runs", "get")
 
     def __init__(self) -> None:
         self._runs = BoundedDict[Hashable, list[BoundRun]](MOST_KEYS)
+        self.get = self._runs.get
 
     def __len__(self) -> int:
         return len(self._runs)
 
     def find_unheld(self, key: Hashable) -> BoundRun | None:
         """A run for `key` that would overwrite no result that somebody holds."""
-        for bound in self._runs.get(key, ()):
+        for bound in self.get(key, ()):
             if not is_held(bound.storages):
                 return bound
         return None
 
     def add(self, key: Hashable, bound: BoundRun) -> None:
-        self._runs.put(key, [bound, *self._runs.get(key, ())][:_MOST_ALTERNATIVES])
+        others = self.get(key)
+        self._runs.put(key, [bound, *others[: _MOST_ALTERNATIVES - 1]] if others else [bound])
 
     def drop(self, outputs: Outputs) -> None:
         """Forget the run that gives these outputs."""

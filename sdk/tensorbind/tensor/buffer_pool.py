@@ -4,6 +4,8 @@ import math
 from collections import Counter
 from collections.abc import Callable
 
+import numpy as np
+
 from tensorbind.bounded import BoundedDict
 from tensorbind.dtypes import DataType
 from tensorbind.memory.storage import Storage, is_held
@@ -18,12 +20,14 @@ _GROWTH = 1.5
 
 
 class _Buffer:
-    __slots__ = ("regions", "storages")
+    __slots__ = ("bytes", "look_up", "regions", "storages")
 
     def __init__(self, storage: Storage) -> None:
         storage.track_holders()
         self.storages = (storage,)  # In the form that `is_held` takes.
+        self.bytes = storage.private_bytes() if storage.place.kind == "cpu" else None
         self.regions = BoundedDict[Shape, Region](_MOST_SHAPES)
+        self.look_up = self.regions.get
 
 
 class BufferPool:
@@ -55,7 +59,7 @@ class BufferPool:
         """Like `take`, but the Region is not a holder, so the next call may hand its memory out again."""
         for buffer in self._buffers:
             if not is_held(buffer.storages):
-                return buffer.regions.get(shape) or self._lay_out(buffer, shape)
+                return buffer.look_up(shape) or self._lay_out(buffer, shape)
         return self._lay_out(self._allocate(math.prod(shape) * self.dtype.itemsize), shape)
 
     def keep(self, storage: Storage, shape: Shape) -> Region:
@@ -77,6 +81,8 @@ class BufferPool:
             buffer = self._allocate(max(region.nbytes, int(capacity * _GROWTH)))
             region = Region(buffer.storages[0], self.dtype, shape)
         region.pin = None
+        if buffer.bytes is not None:
+            region.array = np.ndarray(shape, self.dtype.dtype, buffer.bytes)
         buffer.regions.put(shape, region)
         return region
 

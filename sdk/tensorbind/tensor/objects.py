@@ -16,8 +16,10 @@ from tensorbind.tensor.standalone import StandaloneSlot
 def copy_of_objects(value: Any) -> Any:
     """A copy that shares nothing that can change."""
     if type(value) is list:
+        if value and type(value[0]) is dict:  # The items of a sequence are all of one kind.
+            return list(map(dict.copy, value))
         return [copy_of_objects(item) for item in value]
-    return value.copy() if type(value) in (np.ndarray, dict) else value
+    return value.copy() if type(value) is np.ndarray or type(value) is dict else value
 
 
 class HoldsObjects(Slot):

@@ -24,9 +24,9 @@ class Region:
     """An immutable description of memory. It holds the Storage, and trusts its maker to stay inside it."""
 
     __slots__ = (
-        "_host",
         "_strides",
         "address",
+        "array",
         "dtype",
         "is_strided",
         "key",
@@ -46,24 +46,24 @@ class Region:
         shape: Shape,
         strides: Shape | None = None,
         offset: int = 0,
-        *,
         writable: bool = True,
     ) -> None:
         self.storage = storage
         self.pin = storage.pin  # See Note [Holding].
-        self.place = storage.place
+        self.place = place = storage.place
         self.dtype = dtype
         self.shape = shape
         self.offset = offset
-        self.address = storage.address + offset
+        self.address = address = storage.address + offset
         # All that a binding depends on. It owns no memory.
-        self.key = self.address, shape, storage.place.kind
+        self.key = address, shape, place.kind
         self.nbytes = math.prod(shape) * dtype.itemsize
         self.writable = writable and not storage.readonly
         self._strides = strides
         # Whether strides were given. `is_contiguous` takes longer, and tells whether they leave gaps.
         self.is_strided = strides is not None
-        self._host: Array | None = None
+        # What `host` gave, kept here only if it never has to wait.
+        self.array: Array | None = None
 
     @classmethod
     def allocate(cls, dtype: DataType, shape: Shape, place: Place) -> "Region":
@@ -142,13 +142,17 @@ class Region:
 
     def host(self) -> Array:
         """Like `view`, but kept for the next call and not counted as a holder. It must never escape."""
-        if self.storage.fences:
-            self.storage.wait()
-        if self._host is None:
-            self._host = self.over(self.storage.private_bytes(), self.dtype.dtype)
+        array = self.array
+        if array is None:
+            storage = self.storage
+            if storage.fences:
+                storage.wait()
+            array = self.over(storage.private_bytes(), self.dtype.dtype)
             if not self.writable:
-                self._host.setflags(write=False)
-        return self._host
+                array.setflags(write=False)
+            if self.place.kind == "cpu":
+                self.array = array
+        return array
 
     def over(self, memory: Array, dtype: np.dtype[np.generic]) -> Array:
         """This layout over `memory`, the Storage's bytes."""

@@ -37,7 +37,7 @@ from tensorbind.tensor.shapes import Shape, ShapeLike, parse_shape
 _Result = TypeVar("_Result")
 
 
-class Slot(abc.ABC):
+class Slot:  # With no ABCMeta, whose `isinstance` is slow. mypy checks the abstract methods.
     __slots__ = (
         "__weakref__",
         "anchored",
@@ -314,8 +314,8 @@ class Slot(abc.ABC):
         """Copy in `source`, and take its type and `place` where this slot is free to."""
         self.store(self.accept(source))
 
-    def follow_place(self, value: Any) -> None:  # noqa: B027 - a handle's place is its predictor's.
+    def follow_place(self, value: Any) -> None:
         """Choose a place for `value`, which is about to be stored."""
 
-    def check_side(self, place: Place) -> None:  # noqa: B027 - a handle takes host and device memory alike.
+    def check_side(self, place: Place) -> None:
         """Refuse memory that is on the host where this was declared on a device, or the reverse."""

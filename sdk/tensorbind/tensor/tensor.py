@@ -373,7 +373,7 @@ class Tensor:
         depth = None if levels is None else parse_integer(levels, "`levels`", self._slot.subject)
         row = tuple(max(size, 0) for size in self.shape()[1:])
         rows, lod = ragged_rows.pack(sequences, depth, self._slot.dtype, row, self._slot.subject)
-        self.copy_from_cpu(rows)
+        self._slot.store(self._slot.accept(rows))
         self.set_lod(lod)
 
     @_atomic

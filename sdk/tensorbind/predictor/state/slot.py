@@ -46,7 +46,7 @@ class StateSlot(InputSlot):
     def shared(self) -> bool:
         return self.name in self.workspace.state.shared
 
-    def replace(self, region: Region | None, pending: Shape | None = None, *, shared: bool = False) -> None:
+    def replace(self, region: Region | None, pending: Shape | None = None, shared: bool = False) -> None:
         held = region and region.pinned()  # So that a write which is rolled back has not overwritten it.
         self.workspace.state = self.workspace.state.replaced(self.name, held, pending, shared)
 

@@ -15,7 +15,7 @@ from tensorbind.runtime.control import RunControl
 from tensorbind.runtime.cuda.graphs import ASYNCHRONOUS, CudaGraph, copy_on
 from tensorbind.runtime.options import run_options
 from tensorbind.runtime.output_shapes import Growing
-from tensorbind.runtime.runner import Gather, Regions, Runner, Values, key_of
+from tensorbind.runtime.runner import Gather, Regions, Run, Runner, Values, key_of
 from tensorbind.runtime.session import Session
 from tensorbind.runtime.table import BoundRun, Outputs
 from tensorbind.tensor.region import Region
@@ -39,6 +39,7 @@ class CudaRunner(Runner):
         self._callers = callers_stream
         self._queueing_options = run_options(session.config, ASYNCHRONOUS)
         self.control = RunControl(self._options, self._queueing_options)
+        self._plain.run, self._plain.stream = partial(_run_plain, session), self._copies
         self._fences: set[Fence] = set()
         self._host_outputs = [name for name, pool in self._pools.items() if not pool.place.is_cuda]
         self._needs_finish |= bool(self._host_outputs)
@@ -91,7 +92,7 @@ class CudaRunner(Runner):
             n: t for n, t in targets.items() if n not in bound.outputs and t.place == self._pools[n].place
         }
         launch = partial(self._launch, bound, signature, inputs, uploads, direct)
-        return BoundRun(launch, bound.outputs, is_guess=bound.is_guess, needs_finish=bound.needs_finish)
+        return BoundRun(launch, bound.outputs, bound.storages, bound.is_guess, bound.needs_finish)
 
     def _uploads_with_launch(self, name: str, region: Region) -> bool:
         """A small input is not worth a second stream and its events, and goes straight to a graph."""
@@ -131,17 +132,12 @@ class CudaRunner(Runner):
             elif graph is not None and not graph.verified:
                 graphs.verify(graph, direct | bound.outputs)
 
-    def _finish(self, bound: BoundRun, targets: Regions) -> Outputs:
+    def _finish(self, bound: Run, targets: Regions) -> Outputs:
         outputs = super()._finish(bound, targets)
         for name in self._host_outputs:
             if type(result := outputs.get(name)) is Region:
                 outputs[name] = self._moved(name, result, self.session.place)
         return outputs
-
-    def _bind(self, key: Hashable | None, gather: Gather) -> BoundRun:
-        bound = super()._bind(key, gather)
-        bound.needs_finish |= self._needs_finish  # The copying path too has outputs on the host.
-        return bound
 
     def _can_write_to(self, name: str, target: Region, guess: Shape | None) -> bool:
         return _is_aligned(target) and super()._can_write_to(name, target, guess)
@@ -172,13 +168,14 @@ class CudaRunner(Runner):
         elif graphs.wants(signature):
             graphs.capture(signature, session.model, inputs, results)
 
-    def _run_plain(self, arrays: Values, options: Any) -> list[Any]:
-        with self.session.launch_lock, self.session.on_device():
-            return super()._run_plain(arrays, options)
-
     def __del__(self) -> None:
         # Its bindings hold the model, which must go with the Session, under its lock.
         self._table.clear()
+
+
+def _run_plain(session: Session, names: list[str], arrays: Values, options: Any) -> list[Any]:
+    with session.launch_lock, session.on_device():
+        return session.model.run_plain(names, arrays, options)
 
 
 def _is_aligned(region: Region) -> bool:
