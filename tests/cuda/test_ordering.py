@@ -146,3 +146,26 @@ def test_a_launch_blocks_now_and_then_to_free_borrowed_memory(lazy_mock, monkeyp
         launch(p)
         blocked += not lazy_mock.pending()
     assert blocked == 2
+
+
+def test_a_callers_stream_waits_for_ragged_results(lazy_mock):
+    theirs = Stream.create(0)
+    config = tb.Config(NEGATE, device="cuda", ragged=tb.Ragged(inputs="x"))
+    p = tb.create_predictor(config, stream=theirs.handle)
+    handles(p, "x")[0].copy_from_sequences([floats(3), floats(1, start=7)])
+    seen = lazy_mock.queue_read(theirs.handle, (result := launch(p)).address, result.shape)
+    lazy_mock.advance(theirs.handle)
+    assert seen.tolist() == [0, -1, -2, -7]
+
+
+@pytest.mark.parametrize("look", [tb.Tensor.data, tb.Tensor.data_ptr, lambda x: x.mutable_data("cuda")])
+def test_a_small_input_is_on_the_device_for_whoever_looks_and_stays_bound(mock, p, look):
+    (x,) = handles(p, "x")
+    x.copy_from_cpu(floats(1, 2))
+    assert x.place() == "cuda:0"
+    _seen, address = look(x), x.data_ptr()
+    assert mock.array(address, [2], np.float32).tolist() == [0, 1]
+    x.copy_from_cpu(floats(1, 2, start=5))
+    tb.Tensor.from_address(x.data_ptr(), [1], "float32", "cuda").fill_zero()
+    assert (x.data_ptr(), p.run()) == (address, True)
+    assert handles(p, "y")[0].copy_to_cpu().tolist() == [[0, -6]]

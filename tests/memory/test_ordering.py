@@ -5,14 +5,17 @@ import threading
 
 import numpy as np
 import pytest
+from numpy.testing import assert_array_equal
 
 from tensorbind.errors import DeviceError
 from tensorbind.memory import transfer
+from tensorbind.memory.cuda.allocator import trim_caches
 from tensorbind.memory.cuda.context import driver
 from tensorbind.memory.cuda.stream import PER_THREAD_STREAM, Stream
 from tensorbind.memory.storage import Storage
 from tensorbind.place import PINNED, Place
 from tensorbind.tensor import Tensor, calc_requirements
+from tests.support.interrupts import at_every_point
 
 GPU = Place("cuda")
 ONES = np.ones((4, 4), np.uint8)
@@ -143,9 +146,13 @@ def test_a_failed_transfer_raises_only_once_its_other_chunks_are_over(mock, monk
     tensor = Tensor([2 * transfer.CHUNK_BYTES], "uint8", "cuda")
     first, raised, over = tensor.data_ptr(), threading.Event(), []
 
+    second_began = threading.Event()
+
     def copy(device, stream, target, source, nbytes):
         if target == first:
+            second_began.wait(30)
             raise DeviceError("The first chunk failed.")
+        second_began.set()
         raised.wait(0.2)
         over.append(target)
 
@@ -155,6 +162,28 @@ def test_a_failed_transfer_raises_only_once_its_other_chunks_are_over(mock, monk
     finished = len(over)
     raised.set()
     assert finished == 1
+
+
+def test_cached_memory_is_not_freed_under_another_gpus_copy(lazy_mock):
+    source, target = filled("cuda:0"), Tensor([4, 4], "uint8", "cuda:1")
+    target.copy_from(source)
+    del source
+    trim_caches()
+    assert_array_equal(target.copy_to_cpu(), ONES)
+
+
+def test_an_interrupted_transfer_leaves_no_work_without_a_fence(mock, monkeypatch):
+    monkeypatch.setattr(transfer, "CHUNK_BYTES", 8)
+
+    def check(tensor):
+        other = tensor[...]
+        other._slot.stream = Stream.create(0)
+        other.copy_from_cpu(3 * ONES)
+        overtake(mock, other)
+        mock.advance()
+        assert_array_equal(tensor.copy_to_cpu(), 3 * ONES)
+
+    at_every_point(filled, lambda tensor: tensor.copy_from_cpu(2 * ONES), check)
 
 
 def test_synchronize_waits_for_its_stream(mock):

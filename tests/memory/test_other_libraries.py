@@ -114,6 +114,14 @@ def test_work_on_the_stream_that_was_current_at_sharing_is_awaited_after_it_is_n
     assert tensor.copy_to_cpu().tolist() == [4] * 4
 
 
+def test_a_copy_to_another_gpu_waits_for_the_producers_latest_write(lazy_mock):
+    array = DLPackArray(lazy_mock, [4], device=1)
+    shared, copy = from_dlpack(array), Tensor([4], place="cuda:0")
+    array.write(6)
+    copy.copy_from(shared)
+    assert copy.copy_to_cpu().tolist() == [6] * 4
+
+
 def test_a_producer_that_takes_no_stream_is_taken_to_order_the_default_one(mock):
     class OnlyTheDefaultStream(DLPackArray):
         def _order(self, stream):

@@ -165,3 +165,14 @@ def test_minilm_under_a_memory_limit_runs_every_length_that_it_runs_alone(mock, 
     p = predictor(public.minilm(), "cuda", cuda_graphs=graphs, cuda={"memory_limit": "96MiB"})
     lengths = [length for length in range(8, 97, 4) for _ in range(2)]
     assert_like_the_cpu(p, public.minilm(), [encoded(SENTENCES[0][:1], length) for length in lengths])
+
+
+@pytest.mark.slow
+def test_a_steady_minilm_run_with_a_graph_makes_at_most_16_cuda_calls(mock):
+    p, feed = predictor(public.minilm(), "cuda", cuda_graphs=True), encoded(["It rains."], 16)
+    assert_like_the_cpu(p, public.minilm(), [feed] * 4)
+    mock.reset_counts()
+    through_handles(p, feed)
+    calls = {name: count for name, count in mock.calls().items() if not name.startswith("bytes ")}
+    assert calls["cudaGraphLaunch"] == 1
+    assert sum(calls.values()) <= 16, calls

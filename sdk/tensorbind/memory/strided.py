@@ -37,9 +37,7 @@ def move(
     to, start, axes, width = _simplify(target, source or target, shape, itemsize)
     stream = stream_for(target.storage, stream)
     storages = (target.storage, source.storage) if source else (target.storage,)
-    awaited = stream.claim(*storages)
-    _queue(stream, to, start if source else None, axes, width)
-    stream.mark(awaited, *storages)
+    stream.submit(lambda: _queue(stream, to, start if source else None, axes, width), *storages)
 
 
 def _simplify(

@@ -2,17 +2,24 @@
 
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
-from functools import cache
+from functools import partial
+from queue import SimpleQueue
+from threading import Thread
 
 from tensorbind.dtypes import Array
-from tensorbind.memory.cuda.stream import Stream, utility_stream
+from tensorbind.futures import SafeFuture
+from tensorbind.memory.cuda.stream import Fence, Stream, utility_stream
 from tensorbind.memory.storage import Storage
 from tensorbind.place import PINNED
+from tensorbind.process import start_daemon
 
 CHUNK_BYTES = 2 << 20
 # Up to this size an upload costs less than the events that would let it overlap other work.
 SMALL_UPLOAD = 64 << 10
+_STAGERS = max(2, min(6, os.cpu_count() or 1))
+
+_stagers: list[Thread] = []
+_chunks: SimpleQueue[tuple[SafeFuture[None], Callable[[], None]]] = SimpleQueue()
 
 
 def stream_for(storage: Storage, preferred: Stream | None) -> Stream:
@@ -42,19 +49,15 @@ def copy_bytes(
         _range(target, target_offset, nbytes)[:] = _range(source, source_offset, nbytes)
         return
     stream = stream_for(target if target.place.is_cuda else source, stream)
-    awaited = stream.claim(target, source)
-    try:
-        if source.place.kind == "cpu":
-            _in_chunks(_upload, _range(source, source_offset, nbytes), target.address + target_offset, stream)
-        elif target.place.kind == "cpu":
-            _in_chunks(
-                _download, _range(target, target_offset, nbytes), source.address + source_offset, stream
-            )
-        else:
-            to, start = target.address + target_offset, source.address + source_offset
-            stream.driver.copy(stream.device, stream.handle, to, start, nbytes)
-    finally:
-        stream.mark(awaited, *(storage for storage in (target, source) if storage.place.kind != "cpu"))
+    to, start = target.address + target_offset, source.address + source_offset
+    if source.place.kind == "cpu":
+        stream.submit(partial(_in_chunks, _upload, _range(source, source_offset, nbytes), to, stream), target)
+    elif target.place.kind == "cpu":
+        stream.submit(
+            partial(_in_chunks, _download, _range(target, target_offset, nbytes), start, stream), source
+        )
+    else:
+        _copy(to, start, nbytes, stream, target, source)
 
 
 def fill_zero(target: Storage, offset: int, nbytes: int, stream: Stream | None) -> None:
@@ -64,28 +67,30 @@ def fill_zero(target: Storage, offset: int, nbytes: int, stream: Stream | None) 
         _range(target, offset, nbytes)[:] = 0
     elif nbytes:
         stream = stream_for(target, stream)
-        awaited = stream.claim(target)
-        stream.driver.fill_zero(stream.device, stream.handle, target.address + offset, nbytes)
-        stream.mark(awaited, target)
+        start = target.address + offset
+        stream.submit(partial(stream.driver.fill_zero, stream.device, stream.handle, start, nbytes), target)
 
 
 def _range(storage: Storage, offset: int, nbytes: int) -> Array:
     return storage.private_bytes()[offset : offset + nbytes]
 
 
+def _copy(target: int, source: int, nbytes: int, stream: Stream, *storages: Storage) -> Fence:
+    return stream.submit(
+        partial(stream.driver.copy, stream.device, stream.handle, target, source, nbytes), *storages
+    )
+
+
 def _upload(host: Array, address: int, stream: Stream) -> None:
     staging = Storage.allocate(host.size, PINNED)
     staging.wait()
     _range(staging, 0, host.size)[:] = host
-    stream.driver.copy(stream.device, stream.handle, address, staging.address, host.size)
-    stream.mark([], staging)
+    _copy(address, staging.address, host.size, stream, staging)
 
 
 def _download(host: Array, address: int, stream: Stream) -> None:
     staging = Storage.allocate(host.size, PINNED)
-    awaited = stream.claim(staging)
-    stream.driver.copy(stream.device, stream.handle, staging.address, address, host.size)
-    stream.mark(awaited, staging).wait()
+    _copy(staging.address, address, host.size, stream, staging).wait()
     host[:] = _range(staging, 0, host.size)
 
 
@@ -96,12 +101,26 @@ def _in_chunks(move: Callable[[Array, int, Stream], None], host: Array, address:
         for start in starts:
             move(host[start : start + CHUNK_BYTES], address + start, stream)
         return
-    moves = [_stagers().submit(move, host[i : i + CHUNK_BYTES], address + i, stream) for i in starts]
-    wait(moves)
-    for finished in moves:
-        finished.result()
+    while len(_stagers) < _STAGERS:
+        _stagers.append(start_daemon("tensorbind-staging", _stage))
+    moves = {start: SafeFuture[None]() for start in starts}
+    try:
+        for start, moved in moves.items():
+            _chunks.put((moved, partial(move, host[start : start + CHUNK_BYTES], address + start, stream)))
+        for moved in moves.values():
+            moved.result()
+    except BaseException:  # No chunk may still be on its way when the caller fences the transfer.
+        for moved in moves.values():
+            _ = moved.cancel() or moved.exception()
+        raise
 
 
-@cache
-def _stagers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(max(2, min(6, os.cpu_count() or 1)), "tensorbind-staging")
+def _stage() -> None:
+    while True:
+        moved, move = _chunks.get()
+        if moved.set_running_or_notify_cancel():
+            try:
+                moved.set_result(move())
+            except BaseException as error:
+                moved.set_exception(error)
+        del moved, move

@@ -2,8 +2,6 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +30,14 @@ _LARGEST_EMBEDDED = (2 << 30) - (1 << 20)
 
 
 def load(config: Config, place: Place, providers: Providers) -> LoadedModel:
+    if not place.is_cuda:
+        return _load(config, place, providers)
+    # A load waits for the whole device, and changes the thread's current one.
+    with driver().device_wide, driver().current(place.device_id):
+        return _load(config, place, providers)
+
+
+def _load(config: Config, place: Place, providers: Providers) -> LoadedModel:
     check_model_source(config.model)
     if isinstance(config.model, bytes) and config.external_data_dir is None and external_files(config.model):
         # onnxruntime would take the weights from whatever lies in the working directory.
@@ -48,13 +54,6 @@ def load(config: Config, place: Place, providers: Providers) -> LoadedModel:
     for arena in {CPU, place}:
         loaded.prime_arena(arena)
     return loaded
-
-
-@contextmanager
-def on_device(place: Place) -> Iterator[None]:
-    """Hold this while a model loads or unloads on a GPU, which waits for the whole device."""
-    with driver().device_wide, driver().current(place.device_id):
-        yield
 
 
 def data_folder(config: Config) -> Path | None:

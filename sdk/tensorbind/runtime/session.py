@@ -81,8 +81,7 @@ class Session:
 
             plan = plan_capture(config, place)
             config, obstacle, self.unread_inputs = plan.config, plan.obstacle, plan.unread_inputs
-        with loading.on_device(place):
-            self.model = loading.load(config, place, options.providers(config, place, self.stream))
+        self.model = loading.load(config, place, options.providers(config, place, self.stream))
         readiness.check_cudnn(self.model, can_fall_back=config.device == "auto")
         # After the load, whose own errors say more than that the model cannot be captured.
         self.graphs = CudaGraphCache(config, self.stream, obstacle)
@@ -143,8 +142,7 @@ class Session:
             return
         with self.launch_lock:
             if not self.graphs:  # A graph's scratch memory looks idle to the arena.
-                self.stream.synchronize()
-                with loading.on_device(self.place):
+                with self.stream.driver.device_wide, self.on_device():
                     self._run_nothing(f"cpu:0;gpu:{self.place.device_id}")
 
     def free_device_memory(self) -> None:

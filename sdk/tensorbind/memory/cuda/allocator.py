@@ -30,7 +30,8 @@ class Block:
         self.fences = fences
 
     def __del__(self) -> None:
-        self._home.append((self.address, self.fences))
+        if hasattr(self, "fences"):  # Unless `__init__` was interrupted.
+            self._home.append((self.address, self.fences))
 
 
 _FreeList = deque[tuple[int, set[Fence]]]

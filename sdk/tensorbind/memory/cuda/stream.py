@@ -1,8 +1,8 @@
 """Streams and fences.
 
-Note [Ordering]. Each Storage lists the fences behind which work on it is still queued. Whoever queues work
-calls `claim` first, so that the stream waits for those fences, and `mark` afterwards, which replaces them
-with its own. Whoever touches the bytes from the host calls `Storage.wait`.
+Note [Ordering]. Each Storage lists the fences behind which work on it is still queued. Work is queued through
+`submit`: it calls `claim` first, so that the stream waits for those fences, and `mark` afterwards, which
+replaces them with its own. Whoever touches the bytes from the host calls `Storage.wait`.
 
 Note [Cycles]. The garbage collector finalises everything in a dead cycle, in any order, and a finalised
 Fence gives its event away. So a set of fences that must outlast its Storage is also held from outside: by the
@@ -161,6 +161,16 @@ class Stream:
     def follow(self, other: Stream) -> None:
         """Make later work wait for all that `other` has queued so far. Does not block."""
         self.wait_for(Fence(other))
+
+    def submit(self, queue_work: Callable[[], object], *storages: Memory) -> Fence:
+        """Queue work that uses `storages`. Even if it fails or is interrupted, it gets its fence."""
+        awaited = self.claim(*storages)
+        try:
+            queue_work()
+            return self.mark(awaited, *storages)
+        except BaseException:
+            self.mark(awaited, *storages)
+            raise
 
     def claim(self, *storages: Memory) -> list[Fence]:
         """Order later work after all use of `storages`. Pass the result to `mark`. See Note [Ordering]."""

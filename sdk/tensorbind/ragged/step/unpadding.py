@@ -170,11 +170,11 @@ def _unpad_on_device(target: Region, padded: Region, placement: RowPlacement, st
             moves[-1][2] += length
         elif length and row_bytes:
             moves.append([start, origin, length])
-    stream = transfer.stream_for(target.storage, stream)
-    awaited = stream.claim(target.storage, padded.storage)
-    try:
+    on = transfer.stream_for(target.storage, stream)
+
+    def queue_copies() -> None:
         for start, origin, length in moves:
             addresses = target.address + start * row_bytes, padded.address + origin * row_bytes
-            stream.driver.copy(stream.device, stream.handle, *addresses, length * row_bytes)
-    finally:
-        stream.mark(awaited, target.storage, padded.storage)
+            on.driver.copy(on.device, on.handle, *addresses, length * row_bytes)
+
+    on.submit(queue_copies, target.storage, padded.storage)

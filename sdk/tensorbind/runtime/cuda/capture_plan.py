@@ -83,8 +83,7 @@ def _find_copies(config: Config, gpu: Place) -> str | None:
     settings = config.cuda.replace(memory_limit=1)
     trial = config.replace(cuda=settings, optimized_cache=False, profile=None, log_level="fatal")
     try:
-        with loading.on_device(gpu):
-            loading.load(trial, gpu, options.providers(trial, gpu, None, graphs=True))
+        loading.load(trial, gpu, options.providers(trial, gpu, None, graphs=True))
     except GraphCaptureError:
         return "Some nodes compute on the CPU, so a run copies values to or from it. See cpu_nodes()."
     except DeviceOutOfMemoryError:

@@ -74,15 +74,12 @@ class CudaGraph:
         self._handle = driver.capture(device, stream.handle, partial(run, run_options(config, ASYNCHRONOUS)))
         weakref.finalize(self, driver.destroy_graph, device, self._handle).atexit = False
 
-    def launch(self, inputs: Mapping[str, Region]) -> None:
-        """Queue the copies in and the graph. The caller has claimed its regions, and marks them."""
+    def replay(self, inputs: Mapping[str, Region], outputs: Mapping[str, Region]) -> None:
+        """Queue the copies in, the graph and the copies out. Call it through `Stream.submit`."""
         for name, region in inputs.items():
             if self.inputs[name].place.is_cuda:  # Those that are read on the host are part of the signature.
                 copy_on(self._stream, self.inputs[name], region)
         self._stream.driver.launch_graph(self._stream.device, self._stream.handle, self._handle)
-
-    def deliver(self, outputs: Mapping[str, Region]) -> None:
-        """Queue the copies of the last launch's results."""
         for name, region in outputs.items():
             if region.place.is_cuda:
                 copy_on(self._stream, region, self.outputs[name])
@@ -90,7 +87,7 @@ class CudaGraph:
                 copy_region(region, self.outputs[name], None)
 
     def disagreement(self, results: Mapping[str, Region]) -> str | None:
-        """The first output on which the last launch and a plain run differ. Downloads both, and blocks."""
+        """The first output on which the last replay and a plain run differ. Downloads both, and blocks."""
         for name, expected in results.items():
             replayed = self.outputs[name]
             if replayed.shape != expected.shape or not _agree(self._values(replayed), self._values(expected)):
@@ -102,7 +99,7 @@ class CudaGraph:
 
 
 def copy_on(stream: Stream, target: Region, source: Region) -> None:
-    """Queue a copy of packed device or pinned memory. The caller has claimed both regions, and marks them."""
+    """Queue a copy of packed device or pinned memory. Call it through `Stream.submit`."""
     if source.nbytes:
         stream.driver.copy(stream.device, stream.handle, target.address, source.address, source.nbytes)
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorbind.config import Config
 from tensorbind.errors import DeviceError
+from tensorbind.memory.cuda.context import driver
 from tensorbind.place import Place
 from tensorbind.runtime import loading, options
 from tensorbind.runtime.engine import CUDA_PROVIDER, LoadedModel
@@ -31,7 +32,7 @@ _SOMETIMES_CUDNN = "Reduce", "ArgM", "Einsum"
 def check_card(place: Place) -> None:
     """Launch one kernel, which is the only way to learn whether this onnxruntime has code for the card."""
     config = Config(_ONE_KERNEL, device=str(place), threads=1)
-    with loading.on_device(place):
+    with driver().device_wide, driver().current(place.device_id):
         model = loading.load(config, place, options.providers(config, place, None))
         try:
             model.run_plain(["y"], {"x": np.zeros(1, np.float32)}, options.run_options(config))

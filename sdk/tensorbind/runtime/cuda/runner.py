@@ -109,24 +109,23 @@ class CudaRunner(Runner):
         storages += [region.storage for region in uploads.values()]
         with session.launch_lock, session.on_device():
             graph = graphs.find(signature)
-            awaited = stream.claim(*storages)
-            try:
-                if graph is not None and graph.verified and _same_shapes(graph, written):
-                    self.control.raise_if_stopped()
-                    graph.launch(inputs | uploads)
-                    graph.deliver(written)
-                    graphs.replays += 1
-                    return
+            if graph is not None and graph.verified and _same_shapes(graph, written):
+                self.control.raise_if_stopped()
+                self._fences.add(stream.submit(partial(graph.replay, inputs | uploads, written), *storages))
+                graphs.replays += 1
+                return
+
+            def run_plainly() -> None:
                 for name, source in uploads.items():
                     copy_on(stream, inputs[name], source)
                 # Kernels borrow pinned memory that onnxruntime takes back only after a run that blocks.
                 blocks = next(session.launches) % RUNS_BETWEEN_BLOCKS == 0
                 bound.launch(self._options if blocks else self._queueing_options)
                 if graph is not None and not graph.verified:
-                    graph.launch(inputs)
+                    graph.replay(inputs, {})
                     graphs.replays += 1
-            finally:
-                self._fences.add(stream.mark(awaited, *storages))
+
+            self._fences.add(stream.submit(run_plainly, *storages))
             if graph is None and graphs.enabled:
                 self._consider_capture(signature, inputs, direct | bound.outputs)
             elif graph is not None and not graph.verified:
