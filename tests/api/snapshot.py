@@ -20,6 +20,8 @@ COMMAND = "scripts/python test -m tests.api.snapshot"
 MODULES = [
     "tensorbind",
     *(f"tensorbind.{name}" for name in ("arrow", "paddle", "ragged", "serving", "tools")),
+    "tensorbind.paddle.errors",
+    "tensorbind.tools.rewrite",
 ]
 # Callers receive these, so their constructors promise nothing.
 MADE_BY_TENSORBIND = {

@@ -115,7 +115,7 @@ def test_an_input_whose_values_are_not_read_does_not_stop_a_capture(cuda_device,
 def test_a_graph_outlives_ordinary_runs_that_free_its_kernels_helpers(
     cuda_device, monkeypatch, text, width, constants
 ):
-    monkeypatch.setattr("tensorbind.runtime.cuda.runner.RUNS_BETWEEN_BLOCKS", 4)
+    monkeypatch.setattr("tensorbind.runtime.cuda_runner.RUNS_BETWEEN_BLOCKS", 4)
     source = model(f"(float[n, {width}] x) => (float[k, m] y) {{ {text} }}", **constants)
     p, plain = predictor(source, cuda_device, cuda_graphs=True, cuda={"max_graphs": 1}), session(source)
     for turn, rows in enumerate([2, 2, *range(3, 600, 20), 2]):

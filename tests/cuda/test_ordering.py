@@ -137,7 +137,7 @@ def test_the_arena_is_not_shrunk_under_a_clones_queued_run(mock):
 
 @pytest.mark.parametrize("graphs", [False, True])
 def test_a_launch_blocks_now_and_then_to_free_borrowed_memory(lazy_mock, monkeypatch, graphs):
-    monkeypatch.setattr("tensorbind.runtime.cuda.runner.RUNS_BETWEEN_BLOCKS", 4)
+    monkeypatch.setattr("tensorbind.runtime.cuda_runner.RUNS_BETWEEN_BLOCKS", 4)
     p = predictor(NEGATE, "cuda", cuda_graphs=graphs, cuda={"max_graphs": 1})
     p.run([floats(1, 1)])
     blocked = 0

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tensorbind.cache import cache_root
 from tests.docs.pages import ROOT
 from tests.support.environments import uv
 
@@ -58,6 +59,15 @@ def environment(tmp_path):
 
 
 def _python(version):
-    """One of pyenv's interpreters, or else the version, which uv finds on PATH or downloads."""
+    """One of pyenv's interpreters, or conda-forge's, or else the version, for uv to find or download."""
     pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
-    return max(pyenv.glob(f"versions/{version}.*/bin/python{version}"), default=version)
+    found = max(pyenv.glob(f"versions/{version}.*/bin/python{version}"), default=None)
+    if found or not shutil.which("micromamba"):
+        return found or version
+    prefix = cache_root() / "peers" / f"python-{version}"
+    if not (prefix / "bin" / "python").exists():
+        packages = f"python={version}", "python-gil" if version >= "3.13" else "pip"
+        subprocess.run(
+            ["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", *packages], check=True
+        )
+    return prefix / "bin" / "python"

@@ -11,11 +11,11 @@ from tests.docs.pages import ROOT, blocks_of
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 TEST_TOOLS = ["pytest>=8", "pytest-timeout>=2.3", "hypothesis>=6.100", "filelock>=3.13", "psutil>=6"]
-CORE_TESTS = ["tests/predictor", "tests/state", "tests/config"]
+CORE_TESTS = ["tests/predictor", "tests/state", "tests/config", "tests/pool"]
 
 
-def run_core_tests(installed, source):
-    installed.run("python", "-m", "pytest", "-q", "--tb=short", *CORE_TESTS, cwd=source)
+def run_core_tests(installed, source, *options):
+    installed.run("python", "-m", "pytest", "-q", "--tb=short", *options, *CORE_TESTS, cwd=source)
 
 
 def assert_the_demo_runs(installed):
@@ -35,7 +35,7 @@ def test_the_wheel_holds_one_typed_package_and_its_licence(wheel):
     assert sources - names == set()
 
 
-@pytest.mark.parametrize("version", ["3.11", "3.12", "3.13"])
+@pytest.mark.parametrize("version", ["3.11", "3.12", "3.13", "3.14"])
 def test_a_new_user_can_follow_the_readme(environment, wheel, version):
     installed = environment(version)
     installed.install(wheel)
@@ -46,10 +46,12 @@ def test_a_new_user_can_follow_the_readme(environment, wheel, version):
     assert [spec["name"] for spec in report["inputs"]] == ["x"]
 
 
-def test_the_core_tests_pass_on_the_newest_python(environment, wheel, source):
-    installed = environment("3.13")
+@pytest.mark.parametrize("version", ["3.12", "3.13", "3.14"])
+def test_the_core_tests_pass_on_each_newer_python(environment, wheel, source, version):
+    installed = environment(version)
     installed.install(wheel, *TEST_TOOLS)
-    run_core_tests(installed, source)
+    # The operator cases test onnxruntime, which is the same on each.
+    run_core_tests(installed, source, "--ignore=tests/predictor/test_operator_cases.py")
 
 
 def test_the_core_tests_pass_on_the_oldest_declared_dependencies(environment, wheel, source):

@@ -22,6 +22,12 @@ STATE = """(float[1] x, float[1] g, float[1, past] h) => (float[1] g2, float[1, 
 }"""
 
 
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=[pytest.mark.gpu, pytest.mark.slow])])
+def device(request):
+    """A call on a GPU has several times the points."""
+    return request.param
+
+
 @pytest.fixture(scope="module")
 def elsewhere():
     """Runs a function on another thread, which a lock that this one has leaked would refuse."""

@@ -138,6 +138,28 @@ def test_the_cache_follows_the_model_and_its_external_weights(tmp_path):
             )
 
 
+def test_a_load_clears_what_a_killed_writer_left_and_spares_a_live_one(tmp_path):
+    def partial_entries():
+        predictor(NEGATE, optimized_cache=tmp_path).close()
+        return len(list(tmp_path.glob(".partial-*")))
+
+    program = f"""
+import pathlib, sys
+from tensorbind.cache import Store
+with Store(pathlib.Path({str(tmp_path)!r})).writing("entry") as scratch:
+    scratch.write_bytes(b"half")
+    print(flush=True)
+    sys.stdin.read()
+"""
+    with subprocess.Popen(
+        [sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as writer:
+        writer.stdout.readline()
+        assert partial_entries() == 1
+        writer.kill()
+    assert partial_entries() == 0
+
+
 def test_a_cache_that_cannot_be_written_is_done_without(tmp_path):
     (tmp_path / "file").touch()
     assert predictor(NEGATE, optimized_cache=tmp_path / "file" / "cache").predict({"x": [[1]]})["y"] == -1

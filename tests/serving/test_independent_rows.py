@@ -1,5 +1,7 @@
 """The proof that rows are independent, checked against what onnxruntime computes."""
 
+import threading
+
 import numpy as np
 import pytest
 from onnx import helper, load_model_from_string
@@ -7,7 +9,10 @@ from onnx import helper, load_model_from_string
 import tensorbind as tb
 from models import public
 from models.graph import Graph
+from tensorbind.serving.scheduling.execution import BatchRunner
 from tensorbind.serving.scheduling.graph_facts import examine
+from tests.serving.clients import call, json_request
+from tests.support import graphs
 
 RANDOM = np.random.default_rng(0)
 ROWS = 3
@@ -130,3 +135,19 @@ def test_real_exports_are_proved_unless_they_quantise_by_the_batch():
     quantised = examine(public.minilm_quantized())
     assert quantised.quantizes_dynamically
     assert "DynamicQuantizeLinear" in quantised.obstacle
+
+
+@pytest.mark.parametrize("steady", [True, False])
+def test_only_a_model_whose_work_is_steady_runs_on_the_event_loop(serve, monkeypatch, steady):
+    def run(self, predictor, jobs):
+        threads.append(threading.current_thread().name)
+        return original(self, predictor, jobs)
+
+    threads, original = [], BatchRunner.run
+    monkeypatch.setattr(BatchRunner, "run", run)
+    monkeypatch.setattr("tensorbind.serving.scheduling.scheduler.QUICK_NS", 10**12)
+    body = "y = Neg(x)" if steady else "n = Cast<to = 7>(x) y = Tile(x, n)"
+    server = serve({"m.onnx": graphs.model(f"(float[1] x) => (float[k] y) {{ {body} }}")})
+    for _ in range(3):
+        assert call(server, "/v2/models/m/infer", json_request({"x": np.float32([2])})).status == 200
+    assert threads[-1].startswith("tensorbind-pool") != steady

@@ -71,6 +71,19 @@ def test_the_version_policy_picks_the_folders(serve, policy, served):
     assert factor(server) == served[-1]
 
 
+@pytest.mark.parametrize("encoding", ["gbk", "shift_jis", "big5", "utf-16-le"])
+@pytest.mark.parametrize("file", ["config.pbtxt", "labels.txt"])
+def test_text_in_another_encoding_is_refused_and_never_garbled(serve, file, encoding):
+    texts = {
+        "config.pbtxt": 'output { name: "y" dims: [-1, 4] label_filename: "labels.txt" }',
+        "labels.txt": "a",
+    }
+    files = {f"m/{name}": text.encode() for name, text in texts.items()}
+    files[f"m/{file}"] = f"日本\n{texts[file]}".encode(encoding)
+    with pytest.raises(ModelError, match=f"{file}.* is not Unicode text.*Save it as UTF-8"):
+        serve({"m/1/model.onnx": zoo.scale(), **files})
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32-be"])
 def test_a_triton_configuration_is_followed_however_it_was_saved(serve, caplog, encoding):
     config = TRITON_CONFIG.replace("\n", "\r\n").encode(encoding)

@@ -166,3 +166,11 @@ def test_misaligned_memory_goes_back_to_its_allocator():
 def test_a_bad_allocator_is_explained(allocator, error, message):
     with pytest.raises(error, match=message):
         Tensor.from_requirements(IMAGE, allocator)
+
+
+def test_an_allocator_may_leave_the_aligning_to_the_tensor():
+    memory = np.ones(2048, np.uint8)
+    misaligned = memory[-memory.ctypes.data % 512 + 1 :]
+    tensor = Tensor.for_images(1, (4, 4), "RGB8", allocator=lambda size, step: misaligned[: size + step])
+    assert tensor.data_ptr() == misaligned.ctypes.data + 511
+    assert_holds(tensor, np.zeros((1, 4, 4, 3), np.uint8))

@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -118,3 +119,11 @@ def test_sharing_refuses_a_storage_format(share):
 def test_impossible_formats_are_explained(misuse, error, message):
     with pytest.raises(error, match=message):
         misuse()
+
+
+@pytest.mark.parametrize("options", [{"labels": "NHWC"}, {"origin_format": "NHWC"}])
+def test_labels_may_come_before_the_shape(options):
+    blank = Tensor(**options)
+    for tensor in copy.copy(blank), pickle.loads(pickle.dumps(blank)), blank:
+        tensor.copy_from_cpu(counting(1, 2, 2, 3))
+        assert tensor.to_format("NCHW").storage_shape() == [1, 3, 2, 2]

@@ -243,3 +243,25 @@ def test_an_array_is_not_an_address():
 def test_a_manager_that_gives_no_address_is_refused():
     with pytest.raises(ArgumentError, match="null"):
         Tensor.from_address(7, [1], manager=lambda handle, operation: None)
+
+
+def test_reset_takes_a_size_in_place_of_the_layout():
+    buffer, tensor = counting(6), Tensor([2, 3], "float32")
+    with pytest.raises(SharingError, match="needs 24 bytes"):
+        tensor.reset(buffer.ctypes.data, 23)
+    tensor.reset(buffer.ctypes.data, 24)
+    assert_holds(tensor, counting(2, 3))
+
+
+def test_a_typed_pointer_is_an_address():
+    buffer, tensor = counting(6), Tensor()
+    pointer = buffer.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+    tensor.set_data([6], "float32", pointer)
+    assert tensor.data_ptr() == Tensor.from_address(pointer, [6]).data_ptr() == buffer.ctypes.data
+
+
+@pytest.mark.parametrize("data", [[1, 4, 2, 5, 3, 6], counting(2, 3).T])
+def test_set_data_copies_what_it_could_not_borrow(device, data):
+    tensor = Tensor(place=device)
+    tensor.set_data([3, 2], "float32", data, copy=True)
+    assert_holds(tensor, counting(2, 3).T)

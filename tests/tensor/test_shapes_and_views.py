@@ -173,3 +173,15 @@ def test_misuse_is_explained_and_changes_nothing(device, misuse, error, message)
         misuse(tensor)
     assert (tensor.layout(), tensor.data_ptr()) == (Layout([2, 3], "float32", "HW"), address)
     assert_holds(tensor, counting(2, 3))
+
+
+@pytest.mark.parametrize(("name", "count"), [("rank", 2), ("numel", 6), ("itemsize", 4), ("nbytes", 24)])
+def test_a_layouts_counts_are_attributes_and_methods(name, count):
+    member = getattr(Layout([2, 3]), name)
+    assert member == member() == count
+
+
+def test_a_lone_integer_is_a_position_on_the_first_axis():
+    tensor = tensor_of(counting(3, 2))
+    assert tensor.data_ptr(1) == tensor.data_ptr([1]) == tensor.data_ptr() + 8
+    assert_holds(tensor.slice(0, 2, 2), counting(3, 2)[::2])

@@ -107,3 +107,8 @@ def test_repr_does_not_wait_for_the_device(lazy_mock):
     tensor = tensor_of(counting(2), "cuda")
     assert repr(tensor.data()) == "Tensor(shape=[2], dtype=float32, place=cuda:0, read-only)"
     assert lazy_mock.pending()
+
+
+def test_in_looks_at_elements_and_not_rows(device):
+    tensor = tensor_of(counting(2, 3), device)
+    assert (5 in tensor, 7 in tensor) == (True, False)

@@ -12,7 +12,7 @@ from tensorbind.predictor.slots import Slots
 from tensorbind.predictor.state.pairs import find_pairs
 from tensorbind.predictor.workspace import Workspace
 from tensorbind.runtime.control import watchdog
-from tensorbind.runtime.cuda.runner import CudaRunner
+from tensorbind.runtime.cuda_runner import CudaRunner
 from tensorbind.runtime.runner import Runner
 from tensorbind.runtime.session import Session
 from tensorbind.runtime.table import Outputs

@@ -13,9 +13,9 @@ from typing import Any
 from tensorbind.errors import TensorbindError
 from tensorbind.serving.budget import Budget, Claim
 from tensorbind.serving.failures import RequestError, Status, for_client
+from tensorbind.serving.loaded_models import Repository
 from tensorbind.serving.logs import log
 from tensorbind.serving.protocol.messages import InferRequest, InferResponse, Parameters
-from tensorbind.serving.repository.repository import Repository
 from tensorbind.serving.repository.upload import Upload
 from tensorbind.serving.settings import ServerSettings
 from tensorbind.serving.shared_memory import Regions
