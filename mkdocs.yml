@@ -13,7 +13,7 @@ nav:
   - Sequences: [ragged.md, state.md]
   - At scale: [pools.md, serving.md, arrow.md]
   - Tools: [cli.md, paddle.md, paddle-compatibility.md]
-  - Look-up: [performance.md, reference.md]
+  - Look-up: [performance.md, coming-from.md, reference.md]
   - Contributing: [architecture.md, development.md]
 
 validation:

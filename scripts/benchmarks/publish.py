@@ -25,7 +25,9 @@ def publish(fresh: Mapping[str, results.SuiteResult], docs: Path = DOCS) -> None
 
 def with_figures(page: str, suites: Mapping[str, results.SuiteResult]) -> str:
     """`page` with each suite's part up to date. A suite that has none yet gets one at the end."""
-    for name in sorted(suites, key=results.rank):
+    names = sorted(suites, key=results.rank)
+    parts = {name: _section(suites[name]) for name in names} | {"machines": _machines(names, suites)}
+    for name, part in parts.items():
         start, end = f"<!-- generated: {name} -->", f"<!-- end of generated: {name} -->"
         if start not in page:
             page = f"{page.rstrip()}\n\n## {_title(name)}\n\n{start}\n{end}\n"
@@ -33,7 +35,7 @@ def with_figures(page: str, suites: Mapping[str, results.SuiteResult]) -> str:
         _, closed, after = rest.partition(end)
         if not closed:
             raise ValueError(f"The performance page has {start} but not {end}. Put it back.")
-        page = f"{before}{start}\n\n{_section(name, suites[name])}\n\n{end}{after}"
+        page = f"{before}{start}\n\n{part}\n\n{end}{after}"
     return page
 
 
@@ -41,19 +43,23 @@ def _title(name: str) -> str:
     return name.replace("gpu_", "GPU: ").replace("gpu", "GPU") if results.needs_gpu(name) else name.title()
 
 
-def _section(name: str, suite: results.SuiteResult) -> str:
-    header = "| Work | Measure | Result | Target | Readings |\n|---|---|---:|---|---|"
-    table = "\n".join([header, *map(_row, suite.figures)])
-    command = f"scripts/bench {'--gpu ' * results.needs_gpu(name)}{name}"
-    versions = ", ".join(f"{library} {version}" for library, version in suite.versions.items())
-    origin = f"Measured by `{command}` on {suite.date}: {', '.join(suite.machine.values())}; {versions}."
-    return f"{table}\n\n{suite.method}\n\n{origin}"
+def _section(suite: results.SuiteResult) -> str:
+    lines, shown = ["| Work | Measure | Result | Target | Readings |", "|---|---|---:|---|---|"], set()
+    for figure in suite.figures:
+        readings = "" if (figure.work, figure.details) in shown else figure.details
+        shown.add((figure.work, figure.details))
+        cells = (figure.work, figure.measure, _result(figure), figure.target, readings)
+        lines.append(f"| {' | '.join(_escaped(cell) for cell in cells)} |")
+    return "\n".join([*lines, "", suite.method])
 
 
-def _row(figure: Figure) -> str:
-    target = figure.target and f"{figure.target}: {'met' if figure.met else '**missed**'}"
-    cells = (figure.work, figure.measure, _result(figure), target, figure.details)
-    return f"| {' | '.join(_escaped(cell) for cell in cells)} |"
+def _machines(names: list[str], suites: Mapping[str, results.SuiteResult]) -> str:
+    """Each machine once, with the suites that it measured."""
+    measured: dict[str, list[str]] = {}
+    for name in names:
+        versions = ", ".join(f"{library} {version}" for library, version in suites[name].versions.items())
+        measured.setdefault(f"{', '.join(suites[name].machine.values())}; {versions}", []).append(f"`{name}`")
+    return "\n".join(f"- {', '.join(listed)}: {machine}." for machine, listed in measured.items())
 
 
 def _result(figure: Figure) -> str:

@@ -101,6 +101,18 @@ def test_a_callers_stream_is_ordered_before_and_after_the_run(mock, default, pla
     assert seen.tolist() == [-4, -4]
 
 
+def test_a_large_upload_waits_for_the_callers_stream(lazy_mock):
+    theirs, shape = Stream.create(0), [1 << 14, 2]
+    p = tb.create_predictor(tb.Config(NEGATE, device="cuda"), stream=theirs.handle)
+    p.warmup(shapes={"x": shape})
+    memory = tb.Tensor(shape, "float32", "pinned")
+    x, y = handles(p, "x")[0], p.get_output_handle("y")
+    x.set_data(shape, "float32", memory.data_ptr(), place="pinned")
+    lazy_mock.queue_write(theirs.handle, memory.data_ptr(), np.full(shape, 4, np.float32))
+    p.run()
+    assert (y.copy_to_cpu() == -4).all()
+
+
 def test_graphs_are_not_dropped_under_a_queued_replay(mock, p):
     handles(p, "x")[0].copy_from_cpu([[1, 2]])
     result = launch(p)

@@ -52,6 +52,10 @@ def write_model(path):
 def run(page):
     """Run the Python blocks in order, as one program. A block with a title is first saved under it."""
     write_model("model.onnx")
+    if any('"encoder.onnx"' in block.text for block in blocks_of(page) if block.language == "python"):
+        from models import seeded
+
+        Path("encoder.onnx").write_bytes(seeded.encoder())
     # As a real module, what the page defines can be pickled.
     program = sys.modules["__main__"] = types.ModuleType("__main__")
     for block in blocks_of(page):

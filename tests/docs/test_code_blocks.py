@@ -1,3 +1,4 @@
+import importlib
 import json
 import os
 import re
@@ -9,6 +10,7 @@ import pytest
 import yaml
 
 from tensorbind.config import Config
+from tests.api.snapshot import MODULES
 from tests.docs.pages import PAGES, ROOT, blocks_of, tokens_of
 from tests.docs.shell_blocks import check_shell
 
@@ -93,3 +95,10 @@ def test_links_to_files_lead_somewhere(page):
 def test_a_wrong_shell_example_is_caught(line, complaint):
     with pytest.raises(Exception, match=complaint):
         check_shell(line)
+
+
+def test_the_reference_names_every_public_member_and_no_other():
+    sections = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8").split("::: ")[1:]
+    parts = [section.partition("\n") for section in sections]
+    named = {module: yaml.safe_load(options)["options"]["members"] for module, _, options in parts}
+    assert named == {module: importlib.import_module(module).__all__ for module in MODULES}

@@ -26,10 +26,10 @@ def test_the_page_and_the_chart_show_the_stored_figures():
     assert chart.draw(suites) == (publish.DOCS / "benchmarks.svg").read_text(encoding="utf-8"), cure
 
 
-def test_a_missed_target_is_shown_as_missed_however_narrowly(docs):
+def test_a_narrow_miss_is_not_rounded_to_its_target(docs):
     page = (docs / "performance.md").read_text()
-    assert "| 0.5 | at most 0.8: met | tensorbind 5, peer 10 (µs) |" in page
-    assert r"| Large \| work | speed over the peer's | 1.4999 | at least 1.5: **missed** |" in page
+    assert "| 0.5 | at most 0.8 | tensorbind 5, peer 10 (µs) |" in page
+    assert r"| Large \| work | speed over the peer's | 1.4999 | at least 1.5 |" in page
 
 
 def test_publishing_one_suite_keeps_the_others_and_the_notes(docs):

@@ -134,6 +134,15 @@ def test_a_producer_that_takes_no_stream_is_taken_to_order_the_default_one(mock)
     assert from_dlpack(array).copy_to_cpu().tolist() == [5] * 4
 
 
+def test_an_allocators_buffer_is_not_used_under_its_last_users_kernels(lazy_mock):
+    recycled = DLPackArray(lazy_mock, [1024], "uint8")
+    recycled.write(7)
+    tensor = Tensor.for_images(1, (2, 2), "RGB8", allocator=lambda nbytes, alignment: recycled)
+    tensor.copy_from_cpu(np.ones(tensor.shape(), np.uint8))
+    assert (tensor.copy_to_cpu() == 1).all()
+    assert recycled.read()[0] == 1
+
+
 def test_the_consumer_sees_our_later_write(mock):
     tensor, stream = ones(), mock.create_stream()
     _capsule = tensor.__dlpack__(stream=stream)

@@ -10,6 +10,8 @@ from tensorbind.errors import (
     UnknownNameError,
 )
 
+__all__ = ["UnsupportedError"]
+
 
 class UnsupportedError(ConfigError, NotImplementedError):
     """The program asks for something of Paddle's that tensorbind cannot give."""

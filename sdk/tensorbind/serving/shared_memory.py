@@ -105,7 +105,6 @@ class _CudaRegion:
 
     def write(self, offset: int, data: bytes | memoryview) -> None:
         self.tensor(offset, DataType.UINT8, (len(data),)).copy_from_cpu(np.frombuffer(data, np.uint8))
-        self.storage.wait()
 
 
 def _check_fits(name: str, offset: int, size: int, available: int) -> None:
@@ -144,10 +143,9 @@ class Window:
         """As `write`, without a trip through the host. None if this window cannot take it that way."""
         used = self._fit(output, source.numel() * source.type().itemsize)
         target = self.on_device(source.type(), tuple(source.shape()))
-        if target is None or not isinstance(self.region, _CudaRegion):
+        if target is None:
             return None
         target.copy_from(source)
-        self.region.storage.wait()
         return used
 
     def _fit(self, output: str, size: int) -> SharedSpan:

@@ -18,7 +18,7 @@ from tensorbind.serving.failures import RequestError, Status
 from tensorbind.serving.frontends import eager
 from tensorbind.serving.frontends.asgi import SHORTCUT, Reply, error_reply
 from tensorbind.serving.frontends.long_body import WORTH_BYPASSING, LongBody
-from tensorbind.serving.frontends.rounds import Rounds
+from tensorbind.serving.frontends.write_coalescer import WriteCoalescer
 from tensorbind.serving.settings import Limits
 
 _BLANK_LINE = b"\r\n\r\n"
@@ -43,11 +43,11 @@ class _FlowControl(FlowControl):
 
 class GuardedConnection(HttpToolsProtocol):
     limits: ClassVar[Limits]
-    rounds: ClassVar[Rounds]
+    coalescer: ClassVar[WriteCoalescer]
 
     @classmethod
     def with_limits(cls, limits: Limits) -> type["GuardedConnection"]:
-        return type(cls.__name__, (cls,), {"limits": limits, "rounds": Rounds()})
+        return type(cls.__name__, (cls,), {"limits": limits, "coalescer": WriteCoalescer()})
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
@@ -134,7 +134,7 @@ class GuardedConnection(HttpToolsProtocol):
     def _start_asgi_task(self, cycle: Any, app: Any) -> None:
         self._answering, cycle.scope[SHORTCUT] = cycle, self
         self._unstarted = app
-        self.rounds.add(self.loop, self._start_answer)
+        self.coalescer.add(self.loop, self._start_answer)
 
     def _start_answer(self) -> None:
         """A request that came whole is often answered with no wait, and so with no need of a task."""
@@ -153,7 +153,7 @@ class GuardedConnection(HttpToolsProtocol):
         end = b"\r\n\r\n" if cycle.keep_alive else b"\r\nconnection: close\r\n\r\n"
         head = STATUS_LINE[status] + lines + end
         if cycle.keep_alive and not self.pipeline and len(body) <= _LONGEST_HELD_REPLY:
-            self.rounds.write(self.transport, head + body)
+            self.coalescer.write(self.transport, head + body)
         else:
             self.transport.writelines((head, body))
         cycle.response_started = cycle.response_complete = True

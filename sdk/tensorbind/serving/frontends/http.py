@@ -23,8 +23,8 @@ from tensorbind.serving.frontends.routes import find_route
 from tensorbind.serving.metrics import CONTENT_TYPE, Metrics
 from tensorbind.serving.protocol import compression, http_codec, json_values
 from tensorbind.serving.protocol.descriptors import as_plain
-from tensorbind.serving.protocol.layouts import Layouts
 from tensorbind.serving.protocol.messages import InferResponse, SharedSpan, flag, natural, text
+from tensorbind.serving.protocol.request_templates import RequestTemplateCache
 from tensorbind.serving.service import Service
 
 _WITHOUT_TOKEN = ("_live", "_ready")
@@ -40,7 +40,7 @@ class InferenceApp:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._metrics = Metrics(service)
-        self._layouts = Layouts(service.limits)
+        self._templates = RequestTemplateCache(service.limits)
 
     async def aclose(self) -> None:
         """Free the models. A server does this through the ASGI lifespan, which a mounted app is not sent."""
@@ -104,7 +104,7 @@ class InferenceApp:
         json_length = call.length(JSON_LENGTH)
         body = call.ready_body() or await call.body()
         if (len(body) if json_length is None else json_length) < _HEAVY_BYTES:
-            request = self._layouts.decode(body, json_length)
+            request = self._templates.decode(body, json_length)
         else:
             request = await asyncio.to_thread(http_codec.decode_request, body, json_length, service.limits)
         future = service.infer(name, version, request, call.claim, call.client)

@@ -1,4 +1,4 @@
-"""Remembered layouts, checked against the full decoder."""
+"""Remembered templates, checked against the full decoder."""
 
 import json
 import random
@@ -9,9 +9,9 @@ import pytest
 
 from tensorbind.serving import Limits
 from tensorbind.serving.failures import RequestError
-from tensorbind.serving.protocol import layouts
+from tensorbind.serving.protocol import request_templates
 from tensorbind.serving.protocol.http_codec import decode_request
-from tensorbind.serving.protocol.layouts import MOST_LAYOUTS, Layouts
+from tensorbind.serving.protocol.request_templates import MOST_TEMPLATES, RequestTemplateCache
 from tests.serving import zoo
 from tests.serving.clients import X, binary_request, call, json_request
 
@@ -43,36 +43,36 @@ def outcome(decode, *arguments):
 
 
 @pytest.mark.parametrize("datatype", ["FP32", "FP64", "UINT8", "INT64", "BOOL", "BYTES"])
-def test_a_remembered_layout_decodes_and_refuses_as_the_full_decoder_does(datatype):
-    known, choose = Layouts(LIMITS), random.Random(0).choice
+def test_a_remembered_template_decodes_and_refuses_as_the_full_decoder_does(datatype):
+    known, choose = RequestTemplateCache(LIMITS), random.Random(0).choice
     for pattern in BODIES * 60:
         first, *rest = pattern.replace("ENTRY", ENTRY).replace("TYPE", datatype).split("@")
         body = (first + "".join(choose(ARRAYS) + part for part in rest)).encode()
         assert outcome(known.decode, body, None) == outcome(decode_request, body, None, LIMITS), body
 
 
-def test_a_repeated_layout_skips_the_full_decoder_and_brings_its_own_values(monkeypatch):
+def test_a_repeated_template_skips_the_full_decoder_and_brings_its_own_values(monkeypatch):
     def bodies(x):
         body, headers = binary_request("x", x)
         return (json.dumps(json_request({"x": x})).encode(), None), (body, int(*headers.values()))
 
-    known = Layouts(LIMITS)
+    known = RequestTemplateCache(LIMITS)
     earlier = [known.decode(*body) for body in bodies(X)]
     body, json_length = bodies(X)[1]
     for wrong in (body[:-1], body + b"\0"):
         with pytest.raises(RequestError):
             known.decode(wrong, json_length)
-    monkeypatch.delattr(layouts, "decode_request")
+    monkeypatch.delattr(request_templates, "decode_request")
     for before, body in zip(earlier, bodies(X + 10), strict=True):
         np.testing.assert_array_equal(known.decode(*body).inputs[0].data, X + 10)
         np.testing.assert_array_equal(before.inputs[0].data, X)
 
 
-def test_the_number_of_layouts_is_bounded():
-    known = Layouts(LIMITS)
-    for index in range(2 * MOST_LAYOUTS):
+def test_the_number_of_templates_is_bounded():
+    known = RequestTemplateCache(LIMITS)
+    for index in range(2 * MOST_TEMPLATES):
         known.decode(json.dumps(json_request({f"x{index}": X})).encode(), None)
-    assert len(known) == MOST_LAYOUTS
+    assert len(known) == MOST_TEMPLATES
 
 
 def test_a_form_that_one_model_admitted_vouches_for_no_other_request(serve):

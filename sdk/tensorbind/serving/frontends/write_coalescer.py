@@ -12,7 +12,7 @@ from time import perf_counter
 _LONGEST_HELD_SECONDS = 0.002
 
 
-class Rounds:
+class WriteCoalescer:
     """One server's connections share it, on the event loop's thread."""
 
     def __init__(self) -> None:

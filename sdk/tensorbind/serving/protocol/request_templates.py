@@ -1,6 +1,6 @@
-"""Decoding that remembers the layout of HTTP requests, as a client mostly repeats all but the values.
+"""Decoding that remembers the template of HTTP requests, as a client mostly repeats all but the values.
 
-A layout is the request's JSON without its flat arrays of numbers. It is kept only once the full decoder has
+A template is the request's JSON without its flat arrays of numbers. It is kept only once the full decoder has
 accepted it, and it holds no values. Whatever does not fit one goes to the full decoder, which words the
 errors. The checks against the model come later.
 """
@@ -9,6 +9,7 @@ import re
 from dataclasses import replace
 from typing import NamedTuple
 
+from tensorbind.bounded import BoundedDict
 from tensorbind.serving.failures import RequestError
 from tensorbind.serving.protocol import json_values, tensors
 from tensorbind.serving.protocol.http_codec import decode_request
@@ -16,9 +17,9 @@ from tensorbind.serving.protocol.messages import InferRequest, WireTensor
 from tensorbind.serving.protocol.pieces import Body
 from tensorbind.serving.settings import Limits
 
-MOST_LAYOUTS = 256
+MOST_TEMPLATES = 256
 _LONGEST_JSON = 8 << 10
-_LONGEST_LAYOUT = 1 << 10
+_LONGEST_TEMPLATE = 1 << 10
 # With no quote or bracket inside, one such array can replace another and leave the structure alone.
 _NUMBERS = re.compile(rb'"data": ?(\[[-+0-9.eE, ]*+\])')
 
@@ -31,20 +32,20 @@ class _Input(NamedTuple):
     """None if its values are the next array in the JSON."""
 
 
-class _Layout(NamedTuple):
+class _Template(NamedTuple):
     inputs: list[_Input]
     binary_size: int
     settings: InferRequest
     """The request without its inputs."""
 
 
-class Layouts:
+class RequestTemplateCache:
     """Only the event loop's thread touches it."""
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        # None marks a layout that only the full decoder can read.
-        self._known: dict[tuple[bytes, ...], _Layout | None] = {}
+        # None marks a template that only the full decoder can read.
+        self._known = BoundedDict[tuple[bytes, ...], _Template | None](MOST_TEMPLATES)
 
     def __len__(self) -> int:
         return len(self._known)
@@ -57,22 +58,20 @@ class Layouts:
             return decode_request(body, json_length, self._limits)
         parts = _NUMBERS.split(bytes(body[:end]))
         key = tuple(parts[::2])
-        layout = self._known.get(key)
-        if layout is not None and layout.binary_size == size - end:
+        template = self._known.get(key)
+        if template is not None and template.binary_size == size - end:
             try:
-                return _filled(layout, parts, body, end)
+                return _filled(template, parts, body, end)
             except RequestError:
                 pass
         request = decode_request(body, json_length, self._limits)
         # Requests with these seldom repeat, and they are one client's own.
         is_personal = request.id or request.sequence or request.shares_memory
-        if not is_personal and key not in self._known and sum(map(len, key)) <= _LONGEST_LAYOUT:
-            if len(self._known) >= MOST_LAYOUTS:
-                del self._known[next(iter(self._known))]
-            self._known[key] = self._layout(key, request, size - end)
+        if not is_personal and key not in self._known and sum(map(len, key)) <= _LONGEST_TEMPLATE:
+            self._known.put(key, self._template(key, request, size - end))
         return request
 
-    def _layout(self, key: tuple[bytes, ...], request: InferRequest, binary_size: int) -> _Layout | None:
+    def _template(self, key: tuple[bytes, ...], request: InferRequest, binary_size: int) -> _Template | None:
         """Number the arrays that were cut out, to prove that they are the inputs' data, all and in order."""
         numbered = key[0] + b"".join(b'"data":[%d]%s' % pair for pair in enumerate(key[1:]))
         try:
@@ -92,12 +91,12 @@ class Layouts:
             return None
         if any(b"\\" in part for part in key):  # An escape can spell "data" another way.
             return None
-        return _Layout(inputs, binary_size, replace(request, inputs=[], outputs=request.outputs.copy()))
+        return _Template(inputs, binary_size, replace(request, inputs=[], outputs=request.outputs.copy()))
 
 
-def _filled(layout: _Layout, parts: list[bytes], body: Body, start: int) -> InferRequest:
+def _filled(template: _Template, parts: list[bytes], body: Body, start: int) -> InferRequest:
     inputs, index = [], 1
-    for name, datatype, shape, size in layout.inputs:
+    for name, datatype, shape, size in template.inputs:
         if size is None:
             values = json_values.flat_values(name, datatype, shape, parts[index])
             inputs.append(WireTensor(name, datatype, shape, values))
@@ -106,7 +105,7 @@ def _filled(layout: _Layout, parts: list[bytes], body: Body, start: int) -> Infe
             raw = (memoryview(body) if isinstance(body, bytes) else body)[start : start + size]
             inputs.append(WireTensor(name, datatype, shape, tensors.from_body(name, datatype, shape, raw)))
             start += size
-    like = layout.settings
+    like = template.settings
     return InferRequest(
         "", inputs, like.outputs.copy(), like.binary_outputs, None, like.priority, like.timeout_microseconds
     )
