@@ -3,6 +3,7 @@ import pickle
 import shutil
 from pathlib import Path
 
+import pydantic
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -246,3 +247,13 @@ def test_an_edited_file_loads_or_raises_config_error(tmp_path_factory, suffix, s
     except ConfigError as error:
         outcome = str(error)
     assert isinstance(outcome, Config) or f"a{suffix}" in outcome
+
+
+def test_pydantic_reads_a_config_from_json_text_alone_or_as_a_field(tmp_path):
+    config = stored_config(tmp_path, external_data_dir=tmp_path, profile=tmp_path / "trace")
+    holder = pydantic.create_model("Holder", inference=(Config, ...))
+    assert Config.model_validate_json(config.model_dump_json()) == config
+    assert holder.model_validate_json(holder(inference=config).model_dump_json()).inference == config
+    assert Config.model_validate_strings({"model": "m.onnx", "threads": "2"}) == Config("m.onnx", threads=2)
+    with pytest.raises(ConfigError, match="profile: should be a path"):
+        Config.model_validate_json('{"model": "m.onnx", "profile": 3}')

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, ValidationInfo
+from pydantic import BeforeValidator, Field, ValidationInfo, WrapValidator
 
 from tensorbind.config.base import brief
 
@@ -43,7 +43,8 @@ def not_bool(value: Any) -> Any:
     return value
 
 
-AbsolutePath = Annotated[Path, BeforeValidator(absolute_path)]
+# pydantic's own check is left out, because in JSON mode it refuses a Path.
+AbsolutePath = Annotated[Path, WrapValidator(lambda value, _, info: absolute_path(value, info))]
 Integer = Annotated[int, BeforeValidator(not_bool)]
 Number = Annotated[float, BeforeValidator(not_bool)]
 Name = Annotated[str, Field(min_length=1)]
