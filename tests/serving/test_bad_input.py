@@ -1,6 +1,7 @@
 import gzip
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import numpy as np
@@ -213,9 +214,23 @@ def test_a_client_may_wait_to_be_asked_for_its_body(server):
         assert_array_equal(binary_part(read_answer(stream)), LONG.ravel() * 2)
 
 
-def test_an_offer_of_http2_is_ignored(server):
-    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAEAAEAAAAIAAAAB"}
-    assert call(server, INFER, json_request({"x": X}), offer).status == 200
+@pytest.mark.parametrize("offered", ["h2c", "websocket", "TLS/1.2, other"])
+@pytest.mark.parametrize("x", [X, LONG], ids=["short", "long"])
+def test_an_offer_of_another_protocol_is_ignored(server, offered, x):
+    body, headers = binary_request("x", x)
+    request = on_the_wire(INFER, body, {**headers, "Connection": "keep-alive, Upgrade", "Upgrade": offered})
+    with connect(server) as connection, connection.makefile("rb") as stream, ThreadPoolExecutor(1) as threads:
+        connection.sendall(request[: -len(body) - 5])
+        assert call(server, INFER, json_request({"x": X})).status == 200  # So the first part has been read.
+        threads.submit(connection.sendall, request[-len(body) - 5 :] + 2 * request)
+        for _ in range(3):
+            assert_array_equal(binary_part(read_answer(stream)), x.ravel() * 2)
+
+
+def test_a_request_for_a_tunnel_is_refused(server):
+    with connect(server) as connection, connection.makefile("rb") as stream:
+        connection.sendall(b"CONNECT /v2 HTTP/1.1\r\n\r\n")
+        assert read_answer(stream).status == 400
 
 
 def test_slow_clients_are_dropped_and_hold_nothing(serve):

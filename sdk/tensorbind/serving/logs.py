@@ -2,6 +2,9 @@
 
 import json
 import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 
 _logger = logging.getLogger("tensorbind.serving")
@@ -26,6 +29,21 @@ class JsonFormatter(logging.Formatter):
         if record.exc_info:
             entry["traceback"] = self.formatException(record.exc_info)
         return json.dumps(entry, default=str)
+
+
+@contextmanager
+def only_errors_from_uvicorn() -> Iterator[None]:
+    """For this thread alone, because uvicorn's loggers also serve any application that hosts the server."""
+    logger, thread = logging.getLogger("uvicorn.error"), threading.get_ident()
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.ERROR or threading.get_ident() != thread
+
+    logger.addFilter(is_wanted)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_wanted)
 
 
 def log_to_stderr(level: str) -> None:

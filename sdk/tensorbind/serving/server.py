@@ -23,7 +23,7 @@ from tensorbind.errors import ConfigError
 from tensorbind.serving.frontends.connection import GuardedConnection
 from tensorbind.serving.frontends.grpc import make_server
 from tensorbind.serving.frontends.http import InferenceApp
-from tensorbind.serving.logs import log, log_to_stderr
+from tensorbind.serving.logs import log, log_to_stderr, only_errors_from_uvicorn
 from tensorbind.serving.service import Service, is_loopback
 from tensorbind.serving.settings import ServerSettings
 
@@ -97,7 +97,7 @@ def _run(source: Path, settings: ServerSettings, on_listening: "Callable[[_HttpS
     _check_certificate(settings)
     with _bind(settings.host, settings.http_port) as listener:
         service = Service(source, settings)
-        with asyncio.Runner(loop_factory=_new_loop) as runner:
+        with only_errors_from_uvicorn(), asyncio.Runner(loop_factory=_new_loop) as runner:
             runner.run(_serve(service, listener, on_listening))
 
 
@@ -166,9 +166,8 @@ class _HttpServer(uvicorn.Server):
             ws="none",
             lifespan="off",
             interface="asgi3",
-            log_config=None,
-            log_level=logging.ERROR,
-            access_log=False,
+            log_config=None,  # This, log_level and access_log would act on the whole process.
+            workers=1,  # Or it reads WEB_CONCURRENCY.
             server_header=False,
             proxy_headers=False,
             timeout_keep_alive=int(settings.limits.client_seconds) + 1,

@@ -5,7 +5,6 @@ for as long as the client keeps the socket.
 """
 
 import asyncio
-import re
 import time
 from collections.abc import Sized
 from typing import Any, ClassVar
@@ -22,8 +21,6 @@ from tensorbind.serving.frontends.write_coalescer import WriteCoalescer
 from tensorbind.serving.settings import Limits
 
 _BLANK_LINE = b"\r\n\r\n"
-# Java's client and `curl --http2` send this, and the parser then skips the body. A server may ignore it.
-_OFFER_OF_HTTP2 = re.compile(rb"\r\nupgrade: *h2c(?=\r\n)", re.IGNORECASE)
 _MOST_FRAMING = 1 << 20
 _FIRST_REQUEST_SECONDS = 1.0
 _LONGEST_HELD_REPLY = 4 << 10
@@ -52,6 +49,7 @@ class GuardedConnection(HttpToolsProtocol):
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         self.flow = _FlowControl(transport, self.pipeline)
+        self.access_log = False  # uvicorn's belongs to the application that hosts the server, if any.
         self._answering: Any = None
         self._awaited: asyncio.Future[Any] | None = None
         self._unstarted: Any = None
@@ -79,9 +77,9 @@ class GuardedConnection(HttpToolsProtocol):
             self._continue_long_body(self._long_body, memoryview(data))
             return
         end = data.find(_BLANK_LINE) + len(_BLANK_LINE) if self._in_head else 0
-        if end > len(_BLANK_LINE) and (len(data) > WORTH_BYPASSING // 4 or data.find(b"h2c", 0, end) >= 0):
+        if end > len(_BLANK_LINE) and len(data) > WORTH_BYPASSING // 4:
             # Stop the parser at the end of the headers, in case the body is a long one.
-            self._parse(_OFFER_OF_HTTP2.sub(b"", data[:end]))
+            self._parse(data[:end])
             if self._long_body and self._long_body.missing:
                 self._continue_long_body(self._long_body, memoryview(data)[end:])
             elif end < len(data):
@@ -95,7 +93,7 @@ class GuardedConnection(HttpToolsProtocol):
         # Reset where the headers end and where the request does, so it counts only the part in hand.
         self._part_bytes += len(data)
         previous = self.cycle
-        super().data_received(data)
+        self._feed(data)
         if self._in_head:
             if self._part_bytes > self.limits.max_header_bytes:
                 self._refuse_headers()
@@ -107,25 +105,49 @@ class GuardedConnection(HttpToolsProtocol):
             if length >= WORTH_BYPASSING and not self.transport.is_closing():
                 self._long_body = LongBody(self.cycle, length)
 
+    def _feed(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
+        while not self.transport.is_closing():
+            try:
+                self.parser.feed_data(data)
+                return
+            except httptools.HttpParserUpgrade as offer:
+                # Java's client and `curl --http2` offer another protocol, and a server may ignore that. The
+                # parser has stopped before the body, so a new one gets the request without the offer.
+                method, version = self.parser.get_method(), self.parser.get_http_version().encode()
+                if method == b"CONNECT":
+                    break
+                lines = [b"%s: %s\r\n" % header for header in self.headers if header[0] != b"upgrade"]
+                head = b"%s %s HTTP/%s\r\n%s\r\n" % (method, self.url, version, b"".join(lines))
+                data = head + data[offer.args[0] :]
+                self._renew_parser()
+            except httptools.HttpParserError:
+                break
+        self._refuse("The request is not valid HTTP/1.1.", Status.INVALID)
+
+    def _renew_parser(self) -> None:
+        self.parser = httptools.HttpRequestParser(self)
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
+
     def _continue_long_body(self, body: LongBody, data: memoryview) -> None:
         self._unset_keepalive_if_required()
         rest = body.take(data)
         if body.missing:
             return
         self.on_message_complete()
-        self.parser = httptools.HttpRequestParser(self)  # The old one still waits for the body.
-        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
+        self._renew_parser()  # The old one still waits for the body.
         if rest and self.cycle.keep_alive:
             self._parse(bytes(rest))
         else:
             self._start_answer()  # While the body is still in the processor's cache.
 
     def on_headers_complete(self) -> None:
-        self._in_head = False
-        size, self._part_bytes = self._part_bytes, 0
-        most = self.limits.max_header_bytes
+        size, most = self._part_bytes, self.limits.max_header_bytes
         if size > most and len(self.url) + sum(len(name) + len(value) for name, value in self.headers) > most:
             self._refuse_headers()
+        if self.parser.should_upgrade():
+            return
+        self._in_head, self._part_bytes = False, 0
         self._client_turn_began = time.monotonic()
         super().on_headers_complete()
         if self.transport.is_closing():
@@ -184,6 +206,8 @@ class GuardedConnection(HttpToolsProtocol):
             self.headers.append((lower, value.rstrip(b" \t")))
 
     def on_message_complete(self) -> None:
+        if self._in_head:  # It has an offer, and is parsed again.
+            return
         self._in_head, self._part_bytes = True, 0
         super().on_message_complete()
 
@@ -203,9 +227,6 @@ class GuardedConnection(HttpToolsProtocol):
             self.loop.call_later(_FIRST_REQUEST_SECONDS, super().shutdown)
         else:
             super().shutdown()
-
-    def send_400_response(self, msg: str) -> None:
-        self._refuse("The request is not valid HTTP/1.1.", Status.INVALID)
 
     def _check(self) -> None:
         """Drop the connection if the server has waited on the client for too long."""

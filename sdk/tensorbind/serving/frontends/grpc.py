@@ -36,6 +36,8 @@ def make_server(service: Service) -> grpc.aio.Server:
             # A client that vanishes gives up its calls.
             ("grpc.keepalive_time_ms", 60_000),
             ("grpc.keepalive_timeout_ms", 20_000),
+            # Clients may ping as often as they like. By default gRPC drops those that ping often.
+            ("grpc.http2.max_ping_strikes", 0),
         ],
     )
     handlers: dict[str, Any] = {
