@@ -3,7 +3,9 @@
 import hashlib
 import json
 import os
+import re
 import shutil
+import stat
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -12,6 +14,8 @@ from pathlib import Path
 from typing import Any
 
 _PARTIAL = ".partial-"
+# A Store may be given a folder that also holds the user's files. These are the names of its own.
+_ENTRY = re.compile(r"[0-9a-f]{32}|[0-9a-f]{64}\.(onnx|json)|\.partial-.*")
 
 
 def cache_root() -> Path:
@@ -31,15 +35,54 @@ def digest(source: Path | bytes) -> str:
 
 @contextmanager
 def replacing(target: Path) -> Iterator[Path]:
-    """Yield a scratch path that is renamed to `target` if the block succeeds.
+    """Yield a scratch path whose contents become those of the user's file `target` if the block succeeds.
 
-    Readers and other writers of `target` see a whole file or none.
+    An existing file keeps its mode, owner and links. Readers see the old file or the new, whole, except
+    where only writing into it keeps those: a file with hard links, or one that belongs to someone else.
     """
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=_PARTIAL) as folder:
-        scratch = Path(folder) / target.name
+    real = Path(os.path.realpath(target))
+    real.parent.mkdir(parents=True, exist_ok=True)
+    is_special = target.exists() and not target.is_file()
+    with _scratch(None if is_special else real.parent, target.name) as scratch:
         yield scratch
-        scratch.replace(target)
+        if not target.exists() or (not is_special and _can_stand_in(scratch, real)):
+            scratch.replace(real)
+        else:
+            with scratch.open("rb") as new, target.open("wb") as old:
+                shutil.copyfileobj(new, old)
+
+
+@contextmanager
+def _scratch(folder: Path | None, name: str) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(dir=folder, prefix=_PARTIAL) as private:
+        yield Path(private, name)
+
+
+def _can_stand_in(scratch: Path, old: Path) -> bool:
+    """Give `scratch` the owner and permissions of `old`, and say whether a rename then loses nothing."""
+    status = old.stat()
+    if status.st_nlink > 1:
+        return False
+    try:
+        if sys.platform != "win32":
+            os.chown(scratch, status.st_uid, status.st_gid)
+        shutil.copystat(old, scratch)
+        os.utime(scratch)
+    except OSError:
+        return False
+    return True
+
+
+def _make_private(path: Path, *, inside: bool = True) -> None:
+    """Take all rights from the group and from others. Links, and what others own, are left alone."""
+    with suppress(OSError):
+        status = path.lstat()
+        if sys.platform == "win32" or stat.S_ISLNK(status.st_mode) or status.st_uid != os.geteuid():
+            return
+        if status.st_mode & 0o077:
+            path.chmod(status.st_mode & 0o700)
+        for inner in path.iterdir() if inside and stat.S_ISDIR(status.st_mode) else ():
+            _make_private(inner)
 
 
 class Store:
@@ -47,12 +90,22 @@ class Store:
 
     Opening it clears what a killed writer left. Each writer holds a shared lock on the folder, which the
     system releases however the writer ends, so whoever gets the exclusive lock knows that none is at work.
+
+    Entries hold weights, so only their owner may read them. Opening the store sees to that for old ones too.
     """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         with suppress(OSError):
-            if leftovers := list(folder.glob(f"{_PARTIAL}*")):
+            names = os.listdir(folder)  # noqa: PTH208
+            own = list(filter(_ENTRY.fullmatch, names))
+            for name in own:
+                _make_private(folder / name)
+            if len(own) == len(names) and not folder.stat().st_mode & stat.S_ISVTX:
+                _make_private(folder, inside=False)
+            if folder.parent == cache_root() and not os.environ.get("TENSORBIND_CACHE"):
+                _make_private(folder.parent, inside=False)
+            if leftovers := [folder / name for name in own if name.startswith(_PARTIAL)]:
                 with self._locked(exclusive=True):
                     for leftover in leftovers:
                         shutil.rmtree(leftover, ignore_errors=True)
@@ -66,12 +119,20 @@ class Store:
 
     @contextmanager
     def writing(self, name: str) -> Iterator[Path]:
-        """Like `replacing`. A folder cannot replace another, so that raises OSError."""
-        self.folder.mkdir(parents=True, exist_ok=True)
+        """Yield a scratch path that is renamed to the entry if the block succeeds.
+
+        A folder cannot replace another, so that raises OSError.
+        """
+        if self.folder.parent == cache_root():
+            self.folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+        self.folder.mkdir(0o700, parents=True, exist_ok=True)
         with ExitStack() as stack:
             with suppress(OSError):  # Where folders cannot be locked, nobody clears them either.
                 stack.enter_context(self._locked(exclusive=False))
-            yield stack.enter_context(replacing(self.folder / name))
+            scratch = stack.enter_context(_scratch(self.folder, name))
+            yield scratch
+            _make_private(scratch)
+            scratch.replace(self.folder / name)
 
     def write(self, name: str, data: bytes) -> None:
         with self.writing(name) as scratch:

@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from tensorbind import tools
+from tests.support import external
 from tests.tools import zoo
 
 
@@ -197,3 +198,8 @@ def test_what_a_library_prints_stays_out_of_the_json(cli, monkeypatch):
     monkeypatch.setattr(tools, "run_model", talkative)
     result = cli("run", "model.onnx", "--random", "--json")
     assert (result.json["generated"], result.err) == (["x"], "EP Error\n")
+
+
+def test_the_output_never_replaces_the_models_weights(cli, tmp_path):
+    path = external.save(tmp_path / "kept", 1, location="w.npy")
+    assert "would replace" in cli("run", path, "--random", "--output", "kept/w.npy", status=2).err

@@ -78,3 +78,17 @@ def test_it_replaces_neither_the_original_nor_a_file_that_is_no_config(cli, name
     Path(name).write_text(text)
     assert reason in cli("tune", "mine.toml", "-o", name, "--seconds", 0.1, status=2).err
     assert Path(name).read_text() == text
+
+
+def test_the_default_name_is_reused_only_for_its_own_unedited_result(cli):
+    def written(model):
+        return cli("tune", model, "--seconds", 0.02, "--json").json["written"]
+
+    Path("other").mkdir()
+    zoo.save("other/model.onnx", zoo.linear())
+    assert [written("model.onnx"), written("model.onnx")] == ["model.tuned.toml"] * 2
+    assert written("other/model.onnx") == "model.tuned-2.toml"
+    edited = "timeout = 3\n" + Path("model.tuned.toml").read_text()
+    Path("model.tuned.toml").write_text(edited)
+    assert written("model.onnx") == "model.tuned-3.toml"
+    assert Path("model.tuned.toml").read_text() == edited

@@ -103,15 +103,6 @@ def test_external_data_loads_through_a_hubs_links_and_from_bytes(tmp_path, monke
         predictor(real.read_bytes())
 
 
-@pytest.mark.parametrize("largest_embedded", [1 << 30, 0])
-def test_private_weights_do_not_follow_their_file(tmp_path, monkeypatch, largest_embedded):
-    monkeypatch.setattr("tensorbind.runtime.loading._LARGEST_EMBEDDED", largest_embedded)
-    p = tb.create_predictor(tb.Config(save_with_external_data(tmp_path, 3), private_weights=True))
-    with (tmp_path / "weights.bin").open("r+b") as file:
-        file.write(np.full(4096, 8, np.float32))
-    assert first_value(p) == 3
-
-
 def test_the_optimised_model_is_cached_and_rebuilt_if_damaged(tmp_path, loads):
     def load():
         p = predictor(model(FOLDABLE, w=np.ones(4096, np.float32)), optimized_cache=tmp_path)
@@ -170,6 +161,12 @@ def test_a_profile_lists_the_operators(tmp_path):
     p.run([floats(1, 1)])
     events = json.loads(p.end_profiling().read_text())
     assert "Neg" in {event["args"].get("op_name") for event in events}
+
+
+def test_predictors_that_start_together_keep_their_profiles_apart(tmp_path, loads):
+    for _ in range(2):
+        predictor(NEGATE, profile=tmp_path / "trace").end_profiling()
+    assert len({options.profile_file_prefix for _, options, _ in loads}) == 2
 
 
 def test_a_file_that_is_no_operator_library_is_named(tmp_path):

@@ -13,8 +13,10 @@ from tensorbind import Config
 from tensorbind.errors import ModelError, ModelNotFoundError
 from tensorbind.predictor import Predictor
 from tensorbind.serving import start_server
+from tensorbind.serving.loaded_models import Repository
 from tests.serving import zoo
 from tests.serving.clients import Client, X, call, json_request, wait_until
+from tests.support import external
 
 VERSIONS = {
     f"m/{folder}/model.onnx": zoo.scale(n) for n, folder in ((1, 1), (2, 2), (10, 10), (0, "011"), (0, "old"))
@@ -264,3 +266,41 @@ def test_an_uploaded_model_is_served_and_its_paths_are_confined(serve, tmp_path,
             client.load_model("m", config='{"model_operations": {"op_library_filename": ["1/a.so"]}}')
     assert factor(server, "m/versions/5") == 5
     assert not list(tmp_path.iterdir())
+
+
+def constant(server, name):
+    answer = call(
+        server, f"/v2/models/{name}/infer", json_request({"x": np.zeros(external.SIZE, np.float32)})
+    )
+    return answer.json()["outputs"][0]["data"][0]
+
+
+@pytest.mark.parametrize("source", ["files/model.onnx", "files", "model.toml", "model"])
+def test_polling_follows_external_weights_wherever_they_lie(tmp_path, source):
+    config = Config(external.save(tmp_path / "files", 1, "subgraph", ".hidden"))
+    for name in "model.toml", "model/tensorbind.toml":
+        config.to_file(tmp_path / name)
+    with start_server(tmp_path / source, http_port=0, grpc_port=None, poll_seconds=0.02) as server:
+        assert constant(server, "model") == 1
+        external.save(tmp_path / "files", 2, "subgraph", ".hidden")
+        wait_until(lambda: constant(server, "model") == 2)
+
+
+def test_an_upload_and_its_weights_stay_in_memory(serve, tmp_path_factory, monkeypatch):
+    folder, sizes, build = tmp_path_factory.mktemp("upload"), [], Repository._build
+    external.save(folder, 7, "subgraph")
+    files = {f"file:1/{path.name}": path.read_bytes() for path in folder.iterdir()}
+
+    def watched(self, name, source, upload):
+        sizes.extend(path.stat().st_size for path in source.rglob("*.*"))
+        return build(self, name, source, upload)
+
+    server = serve({}, allow_model_control=True, allow_model_upload=True)
+    monkeypatch.setattr(Repository, "_build", watched)
+    with Client("http", server) as client:
+        client.load_model("m", config="{}", files=files)
+        del files["file:1/weights.bin"]
+        with pytest.raises(InferenceServerException, match=r"weights\.bin', which was not uploaded"):
+            client.load_model("m", config="{}", files=files)
+    assert constant(server, "m") == 7
+    assert set(sizes) == {0}

@@ -10,6 +10,7 @@ from tensorbind.errors import ArgumentError
 from tensorbind.tools import compare_outputs, tune_model
 from tensorbind.tools.timing import Turn
 from tensorbind.tools.tune import candidates, contender, search
+from tests.support import external
 from tests.tools import zoo
 
 WIN = contender.Race(2.0, True, 1.0, 2.0)
@@ -177,3 +178,15 @@ def test_the_error_is_a_share_of_the_largest_value(before, after, error):
     assert contender.error_between([{"y": np.array(before)}], [{"y": np.array(after)}]) == pytest.approx(
         error
     )
+
+
+def test_a_saved_model_is_whole_and_private_and_replaces_no_other_file(tmp_path, monkeypatch):
+    let_win(monkeypatch, lambda old, new: False)
+    data = external.save(tmp_path / "old", 4).read_bytes()
+    config, feed = tb.Config(data, external_data_dir=tmp_path / "old"), {"x": np.zeros(external.SIZE, "f")}
+    first = tune_model(config, tmp_path / "out.toml", feed).config.model
+    first.write_bytes(b"the user's")
+    second = tune_model(config, tmp_path / "out.toml", feed).config.model
+    shutil.rmtree(tmp_path / "old")
+    assert (first.read_bytes(), second.stat().st_mode & 0o777) == (b"the user's", 0o600)
+    assert external.added(tb.create_predictor(tmp_path / "out.toml")) == 4

@@ -54,17 +54,17 @@ def tune(
     from tensorbind.tools.overwriting import check_not_read
     from tensorbind.tools.sources import config_of
 
-    output = output or Path(f"{model.stem}.tuned.toml")
     check_not_read(output, model)
     with progress("Loading the model") as step:
         result = tune_model(
             config_of(model, device=device),
-            output,
+            output or f"{model.stem}.tuned.toml",
             Inputs.parse(inputs, shapes, lods),
             goal=goal.value,
             seconds=seconds,
             tolerance=tolerance,
             on_step=step,
+            overwrite=output is not None,
         )
     settings = result.config.model_dump(mode="json", exclude_defaults=True)
     show(plain(result) | {"config": settings}, _view(result), as_json=as_json)

@@ -58,9 +58,9 @@ class Config(Settings):
     timeout: Annotated[Number, Field(gt=0, le=MAX_TIMEOUT, allow_inf_nan=False)] | None = None
     """The most seconds that one run may take."""
     external_data_dir: AbsolutePath | None = None
-    """The folder of the external weights of a model in bytes."""
-    private_weights: bool = False
-    """Read external weights instead of mapping them, so that their file may change afterwards."""
+    """The folder of the external weights of a model in bytes, or of a file that has none beside it."""
+    private_weights: bool = True
+    """Copy external weights at load. False maps their files, which must then never be written to."""
     log_level: Annotated[Literal["verbose", "info", "warning", "error", "fatal"], BeforeValidator(folded)] = (
         "fatal"
     )
@@ -110,9 +110,9 @@ class Config(Settings):
             )
         files.save(self, path)
 
-    @field_validator("model", mode="before")
+    @field_validator("model", mode="wrap")
     @classmethod
-    def _model_source(cls, value: object, info: ValidationInfo) -> Path | bytes:
+    def _model_source(cls, value: object, _: object, info: ValidationInfo) -> Path | bytes:
         if isinstance(value, bytes | bytearray | memoryview):
             return bytes(value)
         if isinstance(value, str) and value.startswith(("http://", "https://")):
@@ -137,9 +137,9 @@ class Config(Settings):
             pass
         raise ValueError(f"should be 'cpu', 'cuda', 'cuda:N' or 'auto', but it is {brief(value)}.")
 
-    @field_validator("optimized_cache", mode="before")
+    @field_validator("optimized_cache", mode="wrap")
     @classmethod
-    def _switch_or_folder(cls, value: object, info: ValidationInfo) -> bool | Path:
+    def _switch_or_folder(cls, value: object, _: object, info: ValidationInfo) -> bool | Path:
         if (switch := _switch(value)) is not None:
             return switch
         if not isinstance(value, str | os.PathLike):

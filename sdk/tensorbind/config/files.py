@@ -59,13 +59,9 @@ def save(config: Settings, path: str | os.PathLike[str]) -> None:
         raise ConfigError(f"The settings hold {text!r}, which is not Unicode text. Rename it.") from None
     if len(data) > MAX_BYTES:
         raise ConfigError(f"The settings take {len(data):,} bytes, and a file may have {MAX_BYTES:,}.")
-    # Through a link, and with the permissions that the file had.
-    target = Path(os.path.realpath(file))
     try:
-        with replacing(target) as scratch:
+        with replacing(file) as scratch:
             scratch.write_bytes(data)
-            if target.exists():
-                scratch.chmod(stat.S_IMODE(target.stat().st_mode))
     except OSError as error:
         raise ConfigError(f"{str(file)!r} cannot be written: {error.strerror}. Check the path.") from None
 

@@ -1,25 +1,65 @@
 """A look at a model's bytes that skips the weights and needs no `onnx`, which is slow to import."""
 
-import mmap
-from collections.abc import Iterator
-from typing import TypeAlias
+import math
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Protocol
 
-Contents: TypeAlias = bytes | mmap.mmap
+from tensorbind.dtypes import DataType
 
 RANDOM_OPERATORS = frozenset(
     {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
     | {"BiasDropout", "BitmaskBiasDropout", "BitmaskDropout", "Sampling"}
 )
-# By message, the numbers of the fields that lead to nodes, and the message that each holds.
+# By message, the numbers of the fields that lead to nodes or tensors, and the message that each holds.
 _PATHS_TO_NODES = {
     "model": {7: "graph", 25: "function"},
-    "function": {7: "node"},
+    "function": {7: "node", 11: "attribute"},
     "graph": {1: "node"},
     "node": {5: "attribute"},
     "attribute": {6: "graph", 11: "graph"},
 }
+_PATHS_TO_TENSORS = _PATHS_TO_NODES | {
+    "graph": {1: "node", 5: "tensor", 15: "sparse"},
+    "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph", 22: "sparse", 23: "sparse"},
+    "sparse": {1: "tensor", 2: "tensor"},
+}
 _NODE_INPUT, _NODE_OPERATOR = 1, 4
+_DIMS, _TYPE, _NAME, _RAW_DATA, _EXTERNAL_DATA, _DATA_LOCATION = 1, 2, 8, 9, 13, 14
+# How the key of a tensor's `location` entry is encoded. Without it, nothing need be walked.
+_LOCATION_KEY = b"\n\x08location"
+_DTYPES = {dtype.value: dtype for dtype in DataType if dtype is not DataType.STRING}
+_NUMBER, _SIZED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
+
+
+class Contents(Protocol):
+    """Bytes, or a file that is read where it is sliced."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, part: slice, /) -> bytes: ...
+
+
+@dataclass(frozen=True)
+class ExternalTensor:
+    """A tensor whose values lie in another file. `entries` are as the model writes them, unchecked."""
+
+    name: str
+    entries: dict[str, str]
+    size: int
+    """The bytes that its shape and type call for."""
+    in_main_graph: bool
+    """Whether it is a dense initializer of the main graph."""
+
+    @property
+    def location(self) -> str:
+        return self.entries.get("location", "")
+
+    @property
+    def extent(self) -> tuple[int, int]:
+        """Its offset and length in the file. Raises ValueError if either is no number."""
+        return int(self.entries.get("offset", 0)), int(self.entries.get("length", 0)) or self.size
 
 
 def is_ort_format(data: Contents) -> bool:
@@ -31,14 +71,14 @@ def may_be_random(data: Contents) -> bool:
     """Whether a model that onnxruntime has loaded has a random operator, at any depth."""
     if is_ort_format(data):  # It has each name after its length.
         spelled = (len(name).to_bytes(4, "little") + name.encode() for name in (*RANDOM_OPERATORS, "Dropout"))
-        return any(data.find(name) >= 0 for name in spelled)
+        return any(map(data[:].__contains__, spelled))
     random = {name.encode() for name in RANDOM_OPERATORS}
     unread = [("model", 0, len(data))]
     while unread:
         message, *extent = unread.pop()
         inputs, operator, paths = 0, b"", _PATHS_TO_NODES[message]
-        for number, start, end in _fields(data, *extent):
-            if number in paths:
+        for number, kind, _, start, end in _fields(data, *extent):
+            if number in paths and kind == _SIZED:
                 unread.append((paths[number], start, end))
             elif message == "node":
                 inputs += number == _NODE_INPUT
@@ -49,17 +89,89 @@ def may_be_random(data: Contents) -> bool:
     return False
 
 
-def _fields(data: Contents, position: int, end: int) -> Iterator[tuple[int, int, int]]:
-    """The number, start and end of each field of a message that holds a string or another message."""
+def external_tensors(data: Contents) -> list[ExternalTensor]:
+    """Those of the main graph, subgraphs, functions, attributes and sparse tensors. It takes any bytes."""
+    if is_ort_format(data) or (isinstance(data, bytes) and _LOCATION_KEY not in data):
+        return []
+    found, unread = [], [("model", 0, 0, len(data))]
+    for message, depth, *extent in unread:
+        for number, kind, _, start, end in _fields(data, *extent):
+            inner = _PATHS_TO_TENSORS[message].get(number) if kind == _SIZED else None
+            if inner == "tensor":
+                if tensor := _if_external(data, start, end, in_main_graph=depth == 1 and message == "graph"):
+                    found.append(tensor)
+            elif inner and (inner != "node" or _LOCATION_KEY in data[start:end]):
+                unread.append((inner, depth + 1, start, end))
+    return found
+
+
+def with_tensors_inside(data: bytes, read: Callable[[ExternalTensor], bytes]) -> bytes:
+    """A copy of the model in which each external tensor holds what `read` gives for it."""
+
+    def pieces(message: str, *extent: int) -> list[bytes]:
+        fields = _fields(data, *extent)
+        if message == "tensor":
+            if (tensor := _if_external(data, *extent, in_main_graph=False)) is None:
+                return [data[slice(*extent)]]
+            dropped = _RAW_DATA, _EXTERNAL_DATA, _DATA_LOCATION
+            kept = [data[head:end] for number, _, head, _, end in fields if number not in dropped]
+            return kept + _field(_RAW_DATA, [read(tensor)])
+        result, paths = [], _PATHS_TO_TENSORS[message]
+        for number, kind, head, start, end in fields:
+            if kind == _SIZED and number in paths and data.find(_LOCATION_KEY, start, end) >= 0:
+                result += _field(number, pieces(paths[number], start, end))
+            else:
+                result.append(data[head:end])
+        return result
+
+    return b"".join(pieces("model", 0, len(data))) if external_tensors(data) else data
+
+
+def _if_external(data: Contents, *extent: int, in_main_graph: bool) -> ExternalTensor | None:
+    name, entries, dims, numbers = "", {}, [], {_TYPE: 0, _DATA_LOCATION: 0}
+    for number, kind, _, start, end in _fields(data, *extent):
+        if number in numbers and kind == _NUMBER:
+            numbers[number] = varint(data, start)[0]
+        elif number == _NAME:
+            name = os.fsdecode(data[start:end])
+        elif number == _EXTERNAL_DATA:
+            entry = {n: os.fsdecode(data[first:last]) for n, _, _, first, last in _fields(data, start, end)}
+            entries[entry.get(1, "")] = entry.get(2, "")
+        while number == _DIMS and start < end:  # They come packed or one by one.
+            dim, start = varint(data, start)
+            dims.append(dim)
+    if numbers[_DATA_LOCATION] != 1:
+        return None
+    bits = math.prod(dims[:64]) * (_DTYPES[numbers[_TYPE]].bits if numbers[_TYPE] in _DTYPES else 8)
+    return ExternalTensor(name, entries, -(-bits // 8), in_main_graph)
+
+
+def _fields(data: Contents, position: int, end: int) -> Iterator[tuple[int, int, int, int, int]]:
+    """Each field's number and wire type, where it begins, and where its value starts and ends.
+
+    What is no field is given as one last field with the number 0.
+    """
     while position < end:
-        key, position = varint(data, position)
-        if key & 7 in _FIXED_SIZES:
-            position += _FIXED_SIZES[key & 7]
-            continue
-        value, position = varint(data, position)
-        if key & 7 == 2:
-            yield key >> 3, position, min(position + value, end)
-            position += value
+        head = position
+        key, start = varint(data, head)
+        number, kind = key >> 3, key & 7
+        if number and kind in _FIXED_SIZES:
+            position = start + _FIXED_SIZES[kind]
+        elif number and kind in (_NUMBER, _SIZED):
+            value, position = varint(data, start)
+            if kind == _SIZED:
+                start, position = position, position + value
+        else:
+            number, position = 0, end
+        yield number, kind, head, start, min(position, end)
+
+
+def _field(number: int, pieces: list[bytes]) -> list[bytes]:
+    return [_encoded(number << 3 | _SIZED) + _encoded(sum(map(len, pieces))), *pieces]
+
+
+def _encoded(value: int) -> bytes:
+    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _encoded(value >> 7)
 
 
 def varint(data: Contents, position: int) -> tuple[int, int]:

@@ -1,17 +1,13 @@
 """From a Config to a loaded model, on the providers that were asked for and no others."""
 
-import shutil
-import tempfile
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from tensorbind.config import Config
 from tensorbind.errors import DeviceError, GraphCaptureError, ModelError, TensorbindError
 from tensorbind.memory.cuda.context import driver
 from tensorbind.place import CPU, Place
-from tensorbind.runtime import model_file
+from tensorbind.runtime import model_file, weights
 from tensorbind.runtime.diagnose import check_model_source, explain_load_failure, external_files
 from tensorbind.runtime.engine import (
     CPU_PROVIDER,
@@ -23,10 +19,7 @@ from tensorbind.runtime.engine import (
 )
 from tensorbind.runtime.failures import TENSORRT_CURE, device_failure, is_out_of_memory, out_of_memory, tidy
 from tensorbind.runtime.optimized_cache import OptimizedCache
-from tensorbind.runtime.options import DATA_FOLDER_ENTRY, session_options
-
-# Weights given in memory are embedded in the model, under protobuf's limit.
-_LARGEST_EMBEDDED = (2 << 30) - (1 << 20)
+from tensorbind.runtime.options import session_options
 
 
 def load(config: Config, place: Place, providers: Providers) -> LoadedModel:
@@ -56,22 +49,17 @@ def _load(config: Config, place: Place, providers: Providers) -> LoadedModel:
     return loaded
 
 
-def data_folder(config: Config) -> Path | None:
-    return config.model.parent if isinstance(config.model, Path) else config.external_data_dir
-
-
 class _Loader:
     def __init__(self, config: Config, place: Place, providers: Providers) -> None:
         self._config = config
         self._place = place
         self._providers = providers
-        self._folder = data_folder(config)
 
     def load(self) -> LoadedModel:
         config = self._config
         # Other providers compile parts of the graph, and such a graph cannot be saved.
         if config.optimized_cache and not config.providers and not config.cuda.tensorrt:
-            cache = OptimizedCache(config, self._place, self._folder)
+            cache = OptimizedCache(config, self._place)
             loaded = cache.load(self._options(), self._open) or cache.fill(self._options(), self._original)
             if loaded is not None:
                 return loaded
@@ -80,39 +68,17 @@ class _Loader:
     def _options(self) -> Any:
         return session_options(self._config, self._place)
 
-    def _open(self, model: Path | bytes, options: Any) -> LoadedModel:
-        return open_model(model, options, self._providers)
+    def _open(self, model: Path | bytes, options: Any, folder: Path | None = None) -> LoadedModel:
+        with weights.prepared(model, folder, options, private=self._config.private_weights) as source:
+            loaded = open_model(source, options, self._providers)
+        loaded.session._model_bytes = None  # Kept for a change of providers, it would double the weights.
+        return loaded
 
     def _original(self, options: Any) -> LoadedModel:
         config = self._config
         if self._place.is_cuda and config.cuda.float16 and self._providers[0][0] != TENSORRT_PROVIDER:
-            return self._open(model_file.in_float16(config.model, self._folder), options)
-        if config.private_weights and self._folder is not None and (names := external_files(config.model)):
-            return self._open_privately({name: _inside(self._folder, name) for name in names}, options)
-        return self._open(config.model, options)
-
-    def _open_privately(self, weights: dict[str, Path], options: Any) -> LoadedModel:
-        model = self._config.model
-        if all(path.stat().st_size < _LARGEST_EMBEDDED for path in weights.values()):
-            contents = [np.fromfile(path, np.uint8) for path in weights.values()]
-            sizes = [content.size for content in contents]
-            options.add_external_initializers_from_files_in_memory(list(weights), contents, sizes)
-            return self._open(model, options)
-        # A mapping outlives its file's name, so nobody can change these copies once they are deleted.
-        with tempfile.TemporaryDirectory(prefix="tensorbind-", ignore_cleanup_errors=True) as folder:
-            for name, path in weights.items():
-                Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(path, Path(folder, name))
-            options.add_session_config_entry(DATA_FOLDER_ENTRY, folder)
-            return self._open(model if isinstance(model, bytes) else model.read_bytes(), options)
-
-
-def _inside(folder: Path, location: str) -> Path:
-    if Path(location).is_absolute() or ".." in Path(location).parts:
-        raise ModelError(
-            f"The model's external data {location!r} lies outside its folder. Save it beside the model."
-        )
-    return folder / location
+            return self._open(model_file.in_float16(config), options)
+        return self._open(config.model, options, config.external_data_dir)
 
 
 def explain(config: Config, place: Place, message: str) -> TensorbindError:

@@ -3,7 +3,9 @@
 import warnings
 from pathlib import Path
 
+from tensorbind.config import Config
 from tensorbind.errors import ConfigError
+from tensorbind.runtime.weights import self_contained
 
 # Parsing holds a second copy of the file, which is too dear for a hint about a large model.
 _LARGEST_PARSED = 512 << 20
@@ -24,7 +26,7 @@ def scalar_names(model: Path | bytes) -> set[str]:
     }
 
 
-def in_float16(model: Path | bytes, folder: Path | None) -> bytes:
+def in_float16(config: Config) -> bytes:
     """A copy of the model that computes in float16 between inputs and outputs of the original types."""
     from onnxruntime.transformers.float16 import convert_float_to_float16
     from onnxruntime.transformers.onnx_model import OnnxModel
@@ -32,7 +34,7 @@ def in_float16(model: Path | bytes, folder: Path | None) -> bytes:
     from tensorbind.graph.reading import parse_model
 
     try:
-        proto = parse_model(model, folder)
+        proto = parse_model(self_contained(config.model, config.external_data_dir))
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # One for each weight that is rounded to float16's range.
             proto = convert_float_to_float16(proto, keep_io_types=True)

@@ -1,5 +1,7 @@
 """A Config in onnxruntime's terms."""
 
+import os
+from contextlib import suppress
 from typing import Any
 
 from tensorbind.config import Config
@@ -9,8 +11,6 @@ from tensorbind.place import Place
 from tensorbind.runtime.cores import usable_cores
 from tensorbind.runtime.engine import CPU_PROVIDER, CUDA_PROVIDER, TENSORRT_PROVIDER, Providers
 from tensorbind.runtime.environment import available_providers, ort
-
-DATA_FOLDER_ENTRY = "session.model_external_initializers_file_folder_path"
 
 _LEVELS = {
     "none": "ORT_DISABLE_ALL",
@@ -36,8 +36,6 @@ def session_options(config: Config, place: Place) -> Any:
         options.add_session_config_entry("session.force_spinning_stop", "1")
     elif not config.spinning:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    if config.external_data_dir is not None:
-        options.add_session_config_entry(DATA_FOLDER_ENTRY, str(config.external_data_dir))
     if place.is_cuda:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     if config.profile is not None:
@@ -60,7 +58,8 @@ def _enable_profiling(options: Any, config: Config) -> None:
     except OSError as error:
         raise ConfigError(f"profile: its folder cannot be made ({error}). Choose another path.") from None
     options.enable_profiling = True
-    options.profile_file_prefix = str(config.profile)
+    # onnxruntime adds only the time, so sessions that start together would write to one file.
+    options.profile_file_prefix = f"{config.profile}_{os.urandom(4).hex()}"
 
 
 def run_options(config: Config, entries: dict[str, str] | None = None) -> Any:
@@ -119,5 +118,7 @@ def _cuda_options(config: Config) -> dict[str, str]:
 def _tensorrt_options(config: Config) -> dict[str, str]:
     options = {"trt_fp16_enable": str(config.cuda.float16)}
     if config.cuda.engine_cache is not None:
+        with suppress(OSError):  # The provider will say what is wrong.
+            config.cuda.engine_cache.mkdir(0o700, parents=True, exist_ok=True)
         options |= {"trt_engine_cache_enable": "True", "trt_engine_cache_path": str(config.cuda.engine_cache)}
     return options

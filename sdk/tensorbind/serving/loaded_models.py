@@ -11,16 +11,16 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from tensorbind.config.base import brief
 from tensorbind.errors import ModelError, ModelNotFoundError, TensorbindError, suggestion
+from tensorbind.runtime.model_version import from_one_version
 from tensorbind.serving.failures import RequestError, Status, for_client
 from tensorbind.serving.logs import log
 from tensorbind.serving.model import ServedModel
 from tensorbind.serving.protocol.messages import SequenceStep
 from tensorbind.serving.repository import layout
-from tensorbind.serving.repository.plan import make_plans
+from tensorbind.serving.repository.plan import Fingerprint, Plan, fingerprint, make_plans
 from tensorbind.serving.repository.upload import Upload
 from tensorbind.serving.settings import ServerSettings
 
@@ -33,7 +33,7 @@ class _Entry:
 
     versions: dict[str, ServedModel] = field(default_factory=dict)
     reason: str = ""
-    fingerprint: layout.Fingerprint = frozenset()
+    fingerprint: Fingerprint = frozenset()
     uploaded: bool = False
     required: bool = False
     """Whether the server is unready without it. Only a failure at the start is, never a later change."""
@@ -63,7 +63,9 @@ class Repository:
         if settings.name and len(sources) > 1:
             raise ModelError(f"A name is for one model, but {self._root} holds {len(sources)}. Leave it out.")
         for name, source in sources.items():
-            entry = self._entries[name] = _Entry(fingerprint=layout.fingerprint(source), required=True)
+            entry = self._entries[name] = _Entry(
+                fingerprint=fingerprint(name, source, settings), required=True
+            )
             try:
                 entry.versions = self._build(name, source)
             except (TensorbindError, OSError) as error:
@@ -133,7 +135,7 @@ class Repository:
     async def _load(self, name: str, upload: Upload | None) -> None:
         async with self._changing:
             if upload and upload.files:
-                with await asyncio.to_thread(upload.write) as folder:
+                with await asyncio.to_thread(upload.lay_out) as folder:
                     await self._replace(name, Path(folder), upload)
                 return
             sources = await asyncio.to_thread(self._discover)
@@ -163,7 +165,8 @@ class Repository:
                 try:
                     if (
                         not entry.uploaded
-                        and await asyncio.to_thread(layout.fingerprint, source) != entry.fingerprint
+                        and await asyncio.to_thread(fingerprint, name, source, self._settings)
+                        != entry.fingerprint
                     ):
                         await self._replace(name, source, None)
                 except (RequestError, OSError):
@@ -181,27 +184,31 @@ class Repository:
     def _discover(self) -> dict[str, Path]:
         return layout.discover(self._root, self._settings.name)
 
-    def _build(self, name: str, source: Path, override: Any = None) -> dict[str, ServedModel]:
+    def _build(self, name: str, source: Path, upload: Upload | None = None) -> dict[str, ServedModel]:
         versions = {}
         with ExitStack() as on_failure:
-            for plan in make_plans(name, source, self._settings, override):
-                versions[plan.version] = ServedModel(plan, self._settings)
+            for plan in make_plans(name, source, self._settings, upload and upload.config):
+                versions[plan.version] = self._serve(upload.in_memory(plan) if upload else plan)
                 on_failure.callback(versions[plan.version].close)
             on_failure.pop_all()
         return versions
 
+    def _serve(self, plan: Plan) -> ServedModel:
+        # Each instance reads the files, and so does the analysis that allows batching.
+        return from_one_version(plan.config, lambda _: ServedModel(plan, self._settings), ServedModel.close)
+
     async def _replace(self, name: str, source: Path, upload: Upload | None) -> None:
         uploaded = bool(upload and upload.files)
-        fingerprint = await asyncio.to_thread(layout.fingerprint, source)
+        marks = await asyncio.to_thread(fingerprint, name, source, self._settings)
         try:
-            versions = await asyncio.to_thread(self._build, name, source, upload and upload.config)
+            versions = await asyncio.to_thread(self._build, name, source, upload)
         except Exception as error:
             reason = self._report_failure(name, error).replace(str(source), name)
             if not uploaded:
                 entry = self._entries.setdefault(name, _Entry())
-                entry.reason, entry.fingerprint = reason, fingerprint
+                entry.reason, entry.fingerprint = reason, marks
             raise RequestError(f"Model {name!r} failed to load. {reason}") from None
-        self._switch(name, _Entry(versions, "", fingerprint, uploaded))
+        self._switch(name, _Entry(versions, "", marks, uploaded))
 
     def _switch(self, name: str, entry: _Entry) -> None:
         for model in list(self.served(name)):

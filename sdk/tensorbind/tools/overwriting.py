@@ -5,21 +5,24 @@ from contextlib import suppress
 from pathlib import Path
 
 from tensorbind.config import Config
-from tensorbind.errors import ArgumentError
+from tensorbind.errors import ArgumentError, TensorbindError
+from tensorbind.runtime import model_version
 from tensorbind.tools.inputs import Inputs, InputsLike
-from tensorbind.tools.sources import Source
+from tensorbind.tools.sources import Source, config_of
 
 
 def check_not_read(output: Path | None, source: Source, inputs: InputsLike = None) -> None:
-    """Refuse an `output` that is, under any name, the model, its Config file or an input file."""
+    """Refuse an `output` that is, under any name, a file of the model, its Config or the inputs."""
     if output is None:
         return
-    read = [source.model if isinstance(source, Config) else source]
+    read: list[str | os.PathLike[str]] = [] if isinstance(source, Config) else [source]
+    with suppress(TensorbindError):  # The load will say what is wrong.
+        read += model_version.files(config_of(source))
     for text in inputs.files if isinstance(inputs, Inputs) else ():
         # Names and paths may both hold "=", so the path may start after any of them.
         read += [text, *(text[at + 1 :] for at, mark in enumerate(text) if mark == "=")]
     for path in read:
-        if not isinstance(path, bytes) and _same_file(output, path):
+        if _same_file(output, path):
             raise ArgumentError(
                 f"Writing {output} would replace {path}, which this command reads. Choose another --output."
             )

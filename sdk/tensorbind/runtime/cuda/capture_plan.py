@@ -43,7 +43,7 @@ def plan_capture(config: Config, gpu: Place | None) -> CapturePlan:
 
     planned = config
     if config.cuda.float16:  # First, because its casts move values between the host and the device.
-        converted = model_file.in_float16(config.model, loading.data_folder(config))
+        converted = model_file.in_float16(config)
         planned = config.replace(model=converted, cuda=config.cuda.replace(float16=False))
         model = parse_model(converted)
     try:

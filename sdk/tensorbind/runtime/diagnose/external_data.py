@@ -5,15 +5,13 @@ from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING
 
 from tensorbind.errors import ModelError, ModelNotFoundError
-from tensorbind.graph.outline import is_ort_format
+from tensorbind.graph import outline
 from tensorbind.runtime.diagnose.formats import sniff
 from tensorbind.runtime.diagnose.source import contents, title
 
 if TYPE_CHECKING:
     import onnx
 
-# How the key of a tensor's `location` entry is encoded. Without it, nothing need be parsed.
-_LOCATION_KEY = b"\n\x08location"
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -22,24 +20,40 @@ def external_files(model: Path | bytes) -> list[str]:
 
     Subgraphs, functions, attributes and sparse tensors are searched too. The locations are not checked.
     """
-    return list(dict.fromkeys(entries.get("location", "") for _, entries in _external_tensors(model)))
+    return list(dict.fromkeys(tensor.location for tensor in external_tensors(model)))
 
 
-def external_data_problem(model: Path | bytes, folder: Path | None) -> ModelError | None:
+def external_tensors(model: Path | bytes) -> list[outline.ExternalTensor]:
+    with contents(model) as data:
+        return [] if sniff(data) else outline.external_tensors(data)
+
+
+def data_folder(model: Path | bytes, chosen: Path | None, locations: list[str]) -> Path | None:
+    """Where the locations start from. `chosen` serves bytes, and a file whose data is not beside it."""
+    if isinstance(model, bytes):
+        return chosen
+    is_beside = chosen is None or all(os.path.lexists(model.parent / name) for name in locations)
+    return model.parent if is_beside else chosen
+
+
+def external_data_problem(model: Path | bytes, chosen: Path | None) -> ModelError | None:
     """The first reason why the model's external data cannot be read."""
-    for name, entries in _external_tensors(model):
-        location = entries.get("location", "")
-        subject = f"{title(model)} keeps the tensor {name[:200]!r} in {location[:500]!r}"
-        home = model.parent if isinstance(model, Path) and folder is None else folder
-        if home is None:
-            return ModelError(
-                f"{subject}, and bytes have no folder to look in. "
-                "Load the model by its path, or set Config(external_data_dir=...)."
-            )
-        problem = _path_problem(subject, model, home, location)
-        if problem := problem or _size_problem(subject, home / location, entries):
-            return problem
-    return None
+    tensors = external_tensors(model)
+    folder = data_folder(model, chosen, [tensor.location for tensor in tensors])
+    return next(filter(None, (tensor_problem(model, folder, tensor) for tensor in tensors)), None)
+
+
+def tensor_problem(
+    model: Path | bytes, folder: Path | None, tensor: outline.ExternalTensor
+) -> ModelError | None:
+    subject = f"{title(model)} keeps the tensor {tensor.name[:200]!r} in {tensor.location[:500]!r}"
+    if folder is None:
+        return ModelError(
+            f"{subject}, and bytes have no folder to look in. "
+            "Load the model by its path, or set Config(external_data_dir=...)."
+        )
+    problem = _path_problem(subject, model, folder, tensor.location)
+    return problem or _size_problem(subject, folder / tensor.location, tensor)
 
 
 def data_folder_for_bytes(proto: "onnx.ModelProto", source: Path | bytes, folder: Path | None) -> Path | None:
@@ -51,7 +65,8 @@ def data_folder_for_bytes(proto: "onnx.ModelProto", source: Path | bytes, folder
         return folder
     # A hub's cache links the model and its data into one folder of blobs. onnxruntime follows such links
     # only for a model that it is given by path.
-    home, blobs = folder or source.parent, source.resolve().parent
+    home = data_folder(source, folder, [entry.value for entry in locations]) or source.parent
+    blobs = source.resolve().parent
     targets = {name: (home / name).resolve() for name in {entry.value for entry in locations}}
     if not all(target.is_relative_to(blobs) for target in targets.values()):
         return home
@@ -80,7 +95,7 @@ def _path_problem(subject: str, model: Path | bytes, home: Path, location: str) 
     return None
 
 
-def _size_problem(subject: str, path: Path, entries: dict[str, str]) -> ModelError | None:
+def _size_problem(subject: str, path: Path, tensor: outline.ExternalTensor) -> ModelError | None:
     try:
         size = path.stat().st_size
         if not path.is_file():
@@ -95,36 +110,12 @@ def _size_problem(subject: str, path: Path, entries: dict[str, str]) -> ModelErr
         return ModelError(f"{subject}, which cannot be read: {error.strerror}. Check its permissions.")
     if head == _LFS_POINTER:
         return ModelError(f"{subject}, which is a Git LFS pointer, not the data. Run `git lfs pull`.")
-    extent = [entries.get("offset", "0"), entries.get("length", "0")]
+    extent = [tensor.entries.get("offset", "0"), tensor.entries.get("length", "0")]
     if not all(text.isdecimal() and len(text) <= 20 for text in extent):
         return ModelError(f"{subject}, at an offset or length that is no byte count. Export the model again.")
-    if (needed := sum(map(int, extent))) > size:
+    if (needed := sum(tensor.extent)) > size:
         return ModelError(
             f"{subject}, but that external data is truncated: it has {size:,} bytes and needs at least "
             f"{needed:,}. Download or export it again, together with the model."
         )
     return None
-
-
-def _external_tensors(model: Path | bytes) -> list[tuple[str, dict[str, str]]]:
-    with contents(model) as data:
-        if is_ort_format(data) or data.find(_LOCATION_KEY) < 0:
-            return []
-        from tensorbind.graph.reading import parse_model
-        from tensorbind.graph.walking import all_tensors
-
-        try:
-            proto = parse_model(data[:])
-        except ModelError:
-            finding = sniff(data) or "is damaged: its graph cannot be parsed. Download or export it again."
-            raise ModelError(f"{title(model)} {finding}") from None
-    return [
-        (_text(tensor.name), {_text(entry.key): _text(entry.value) for entry in tensor.external_data})
-        for tensor in all_tensors(proto)
-        if tensor.data_location == tensor.EXTERNAL
-    ]
-
-
-def _text(field: str | bytes) -> str:
-    # protobuf hands over a string that is not UTF-8 as bytes.
-    return os.fsdecode(field)

@@ -2,18 +2,19 @@
 
 import difflib
 import itertools
-import mmap
 import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from tensorbind.errors import ModelError, ModelNotFoundError
 from tensorbind.graph.outline import Contents
 from tensorbind.runtime.diagnose.formats import PADDLE_CURE
 
 _ENTRIES_SEARCHED = 2000
+_LARGEST_READ_WHOLE = 16 << 20
 
 
 def check_model_source(model: Path | bytes) -> None:
@@ -51,21 +52,29 @@ def title(model: Path | bytes) -> str:
 
 @contextmanager
 def contents(model: Path | bytes) -> Iterator[Contents]:
-    """The bytes of a checked model. A file is mapped, so that only what is looked at is read."""
+    """The bytes of a checked model. Of a large file, only what is looked at is read."""
     check_model_source(model)
     if isinstance(model, bytes):
         yield model
         return
     with model.open("rb") as file:
-        try:
-            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        except OSError:  # Some network and FUSE file systems cannot map.
-            mapped = None
-        if mapped is None:
-            yield file.read()
-        else:
-            with mapped:
-                yield mapped
+        view = _FileView(file)
+        yield view if len(view) > _LARGEST_READ_WHOLE else file.read()
+
+
+class _FileView:
+    """Unlike a mapping, it does not kill the process if the file is truncated meanwhile."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._size = file, os.fstat(file.fileno()).st_size
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, part: slice, /) -> bytes:
+        start, end, _ = part.indices(self._size)
+        self._file.seek(start)
+        return self._file.read(max(end - start, 0))
 
 
 def _names_in(folder: Path) -> list[str]:

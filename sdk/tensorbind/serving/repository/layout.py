@@ -12,8 +12,6 @@ MODEL_FILE = "model.onnx"
 _MODEL_SUFFIXES = (".onnx", ".ort")
 _VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
 
-Fingerprint = frozenset[tuple[str, int, int, int]]
-
 
 def discover(root: Path, name: str | None = None) -> dict[str, Path]:
     """The file or folder of each model under `root`. `name` renames a model that is alone."""
@@ -62,12 +60,9 @@ def _config_candidates(folder: Path) -> list[Path]:
     return [folder / f"tensorbind{suffix}" for suffix in CONFIG_SUFFIXES]
 
 
-def fingerprint(source: Path) -> Fingerprint:
-    """A value that changes when a file of the model is added, removed, replaced or written."""
-    folders = [source, *version_folders(source).values()] if source.is_dir() else []
-    marks = set()
-    for path in [source, *(path for folder in folders for path in folder.rglob("*"))]:
-        if path.is_file() and (path is source or not path.name.startswith(".")):
-            status = path.stat()
-            marks.add((str(path), status.st_ino, status.st_size, status.st_mtime_ns))
-    return frozenset(marks)
+def files_under(source: Path) -> list[Path]:
+    """The file itself, or the files in a model's folder that are not hidden."""
+    if not source.is_dir():
+        return [source]
+    found = (path for folder in (source, *version_folders(source).values()) for path in folder.rglob("*"))
+    return [path for path in found if path.is_file() and not path.name.startswith(".")]

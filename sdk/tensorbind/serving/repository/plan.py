@@ -1,5 +1,6 @@
 """Turns a model's files and the server's settings into what to load."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -7,13 +8,16 @@ from typing import Any
 from tensorbind.config import Config, State
 from tensorbind.config.base import brief
 from tensorbind.config.config import CONFIG_SUFFIXES
-from tensorbind.errors import ConfigError, ModelNotFoundError
+from tensorbind.errors import ConfigError, ModelNotFoundError, TensorbindError
+from tensorbind.runtime import model_version
 from tensorbind.serving.repository import layout, model_config
 from tensorbind.serving.settings import ServerSettings
 
 _KIND_GPU, _KIND_CPU = 1, 2
 _GRAPH_LEVELS = {-1: "basic", 1: "extended", 2: "none"}
 _MAX_INSTANCES = 256
+
+Fingerprint = frozenset[tuple[Path, model_version.Stamp]]
 
 
 @dataclass(frozen=True)
@@ -48,9 +52,8 @@ def make_plans(name: str, source: Path, settings: ServerSettings, override: Any 
         base = Config(model_config.inside(folder, file_name, "default_model_filename"))
     else:
         base = Config(source)
-    # Mapped weights would kill the whole server if someone wrote a new version over them.
-    defaults = {"device": settings.device, "private_weights": True}
-    base = base.replace(**{key: value for key, value in defaults.items() if key not in base.model_fields_set})
+    if "device" not in base.model_fields_set:
+        base = base.replace(device=settings.device)
     devices = _devices(declared, base.device) or (base.device,) * (base.pool_size or settings.instances)
     base = base.replace(device=devices[0], **_run_settings(declared, base, folder))
     files = _version_files(base.model, folder, declared) if is_folder else {1: base.model}
@@ -58,6 +61,15 @@ def make_plans(name: str, source: Path, settings: ServerSettings, override: Any 
         Plan(name, str(version), folder, base.replace(model=file), declared, devices)
         for version, file in files.items()
     ]
+
+
+def fingerprint(name: str, source: Path, settings: ServerSettings) -> Fingerprint:
+    """A value that changes when a file of the model is added, removed, replaced or written."""
+    marks = {(path, model_version.stamp(path)) for path in layout.files_under(source)}
+    with suppress(TensorbindError, OSError):  # The load will say what is wrong.
+        for plan in make_plans(name, source, settings):
+            marks.update(model_version.stamps(plan.config))
+    return frozenset(marks)
 
 
 def _declared(source: Path) -> Any:

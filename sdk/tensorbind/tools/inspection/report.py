@@ -14,7 +14,7 @@ from tensorbind.graph.reading import declared_spec, read_model
 from tensorbind.graph.specs import TensorSpec
 from tensorbind.graph.walking import all_graphs, all_nodes, operator_name
 from tensorbind.predictor import create_predictor
-from tensorbind.runtime.diagnose import external_files
+from tensorbind.runtime import model_version
 from tensorbind.tools.inspection.cuda import CudaOutlook, cuda_outlook
 from tensorbind.tools.inspection.hints import ragged_hint, state_hint
 from tensorbind.tools.sources import Source, config_of
@@ -101,5 +101,4 @@ def _count_parameters(model: onnx.ModelProto) -> int:
 
 
 def _weight_files(config: Config) -> list[Path]:
-    folder = config.model.parent if isinstance(config.model, Path) else config.external_data_dir or Path()
-    return [folder / name for name in external_files(config.model)]
+    return [path for path in model_version.files(config) if path not in (config.model, *config.custom_ops)]

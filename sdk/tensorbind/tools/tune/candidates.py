@@ -10,14 +10,15 @@ from typing import Any
 import onnx
 
 from tensorbind.config import Config
+from tensorbind.errors import ModelError
 from tensorbind.graph.outline import is_ort_format
 from tensorbind.graph.reading import parse_model
 from tensorbind.graph.verification import make_samples
 from tensorbind.place import Place
 from tensorbind.runtime.cores import usable_cores
-from tensorbind.runtime.diagnose import external_files
 from tensorbind.runtime.plain import load_on_cpu
 from tensorbind.runtime.quantize import quantize_products
+from tensorbind.runtime.weights import self_contained
 from tensorbind.tools.inputs import Sample
 from tensorbind.tools.rewrite import rewrite
 
@@ -100,11 +101,10 @@ def _quantized(config: Config, target: Path) -> Config:
 
 
 def _load(config: Config) -> onnx.ModelProto:
-    data = config.model if isinstance(config.model, bytes) else config.model.read_bytes()
+    try:
+        data = self_contained(config.model, config.external_data_dir)
+    except ModelError as error:
+        raise NotApplicableError(str(error)) from None
     if is_ort_format(data):
         raise NotApplicableError("a model in onnxruntime's own format cannot be changed")
-    folder = config.external_data_dir or (config.model.parent if isinstance(config.model, Path) else Path())
-    size = len(data) + sum((folder / name).stat().st_size for name in external_files(data))
-    if size >= onnx.checker.MAXIMUM_PROTOBUF:
-        raise NotApplicableError("a model of 2 GB or more is not changed")
-    return parse_model(data, folder)
+    return parse_model(data)

@@ -66,21 +66,25 @@ def tune_model(
     seconds: float = 20.0,
     tolerance: float | None = None,
     on_step: Callable[[str], None] = lambda step: None,
+    overwrite: bool = True,
 ) -> Tuning:
     """Write the fastest Config for `inputs` to `output`, and a changed model beside it. Blocks.
 
     An output may move by `tolerance` times its largest magnitude. With None that is 0.001, and a lower
     precision is measured but never chosen. Timing takes about `seconds`; loading comes on top.
+
+    Without `overwrite`, a numbered name is taken if `output` holds anything but tune's own unedited result
+    for this model. A Config file must name a file, so a model in bytes is written beside it too.
     """
     if goal not in GOALS:
         raise ArgumentError(f"goal must be 'latency' or 'throughput', but it is {goal!r}.")
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise ArgumentError(f"tolerance must be a finite number from 0 up, but it is {tolerance}.")
     check_seconds(seconds)
-    output = Path(output)
+    original, wanted = config_of(source), Path(output)
+    output = wanted if overwrite else saving.free_destination(wanted, original)
     check_not_read(output, source, inputs)
     saving.check_destination(output)
-    original = config_of(source)
     busy = machine_is_busy(seconds / 10)
 
     with ExitStack() as resources:
@@ -109,7 +113,9 @@ def tune_model(
         if search.pooled:
             # The pool that was measured, so that `serve` makes the same one.
             winner = winner.replace(pool_size=len((search.best if final else search.default).members))
-        winner = saving.save(winner, output, with_model=winner.model != original.model)
+        if not overwrite:  # The name may have been taken during the search.
+            output = saving.free_destination(wanted, original)
+        winner = saving.save(winner, output, original)
 
     return Tuning(
         goal=goal,

@@ -1,0 +1,28 @@
+"""A worker knows a model by all of its files, and a job keeps one version."""
+
+import pytest
+
+import tensorbind as tb
+from tensorbind.arrow import loaded
+from tests.support.external import added, save
+
+
+def result(job):
+    with job.borrowed() as predictor:
+        return added(predictor)
+
+
+def test_a_job_keeps_its_weights_and_the_next_gets_the_new_ones(tmp_path):
+    config = tb.Config(save(tmp_path, 1))
+    job, version = loaded.Job(config), loaded.current_version(config)
+    assert result(job) == 1
+    save(tmp_path, 2)
+    assert [result(job), result(loaded.Job(config, version)), result(loaded.Job(config))] == [1, 1, 2]
+
+
+def test_a_worker_that_joins_late_needs_files_with_the_jobs_contents(tmp_path):
+    version = loaded.current_version(tb.Config(save(tmp_path / "driver", 1)))
+    assert result(loaded.Job(tb.Config(save(tmp_path / "same", 1)), version)) == 1
+    with pytest.raises(tb.ModelError, match="Start the job again"):
+        result(loaded.Job(tb.Config(save(tmp_path / "newer", 2)), version))
+    assert loaded.current_version(tb.Config(tmp_path / "only on workers.onnx")) is None
