@@ -110,3 +110,42 @@ def test_a_python_with_no_converter_wheels_is_told_to_use_an_older_one(empty_cac
 def test_a_wrong_choice_of_python_is_named(empty_cache, no_converter):
     with pytest.raises(MissingDependencyError, match=r"unset TENSORBIND_PADDLE2ONNX1_PYTHON, as .*no-python"):
         inference.convert(PDMODELS, "dense")
+
+
+def from_buffers():
+    program, parameters = ((PDMODELS / f"dense.{end}").read_bytes() for end in ("pdmodel", "pdiparams"))
+    config = inference.Config()
+    config.set_model_buffer(program, len(program), parameters, len(parameters))
+    return config
+
+
+def test_a_model_from_memory_never_reaches_the_disk(empty_cache, monkeypatch):
+    run, left = converter._run, []
+
+    def watched(chosen, arguments, folder, *rest):
+        log = run(chosen, arguments, folder, *rest)
+        left.extend(path.is_symlink() and "memfd:" in os.path.realpath(path) for path in folder.rglob("*"))
+        return log
+
+    monkeypatch.setattr(converter, "_run", watched)
+    assert_is_the_dense_model(from_buffers())
+    assert set(left) == {True}
+    assert not empty_cache.exists()
+
+
+def test_a_model_from_memory_is_kept_privately_where_that_is_asked(tmp_path):
+    config = from_buffers()
+    config.set_optim_cache_dir(tmp_path / "asked")
+    assert_is_the_dense_model(config)
+    assert {path.stat().st_mode & 0o777 for path in (tmp_path / "asked").iterdir()} == {0o600}
+
+
+def test_a_model_from_memory_uses_an_entry_that_is_there(empty_cache, no_converter):
+    shutil.copytree(FIXTURES / "cache", empty_cache / "paddle")
+    assert_is_the_dense_model(from_buffers())
+
+
+def test_the_output_is_no_other_name_of_the_models_files(exported, tmp_path):
+    (tmp_path / "out.onnx").hardlink_to(exported / "inference.pdiparams")
+    with pytest.raises(ValueError, match="one of the model's files"):
+        inference.convert(exported, output=tmp_path / "out.onnx")

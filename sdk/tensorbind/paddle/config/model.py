@@ -33,7 +33,10 @@ class ModelCalls(Recording):
     def set_model_buffer(
         self, program: bytes | str, program_size: int, parameters: bytes, parameters_size: int, /
     ) -> None:
-        """Take the contents of the two files, or of an ONNX file and nothing. Mutable buffers are copied."""
+        """Take the contents of the two files, or of an ONNX file and nothing. Mutable buffers are copied.
+
+        The model is not written to disk, unless `set_optim_cache_dir` or `enable_save_optim_model` asks.
+        """
         record = self._record
         record.buffers = (
             _leading(program, program_size, "program"),
@@ -62,7 +65,8 @@ class ModelCalls(Recording):
         if record.buffers is not None:
             if files.is_onnx(record.buffers[0]):
                 return record.buffers[0]
-            source = files.in_memory(*record.buffers)
+            asked = bool(record.cache_folder) or record.keep_optimized
+            source = files.in_memory(*record.buffers, may_reach_disk=asked)
         else:
             paths = files.locate(record.program or record.folder, record.parameters if record.program else "")
             if paths[0].suffix.lower() == ".onnx":

@@ -1,10 +1,12 @@
 """Runs paddle2onnx in a subprocess, because it aborts on what it cannot convert."""
 
+import ctypes
 import os
 import shlex
 import subprocess
 import sys
 import tempfile
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from tensorbind.paddle.errors import ConversionError
 
 _WRONG_VERSION = 3  # As in worker.py.
 _MOST_SECONDS = 900
+_CLOSE_ON_EXEC = 1
 _NEWEST_PYTHON = (3, 12)
 
 
@@ -75,28 +78,50 @@ CONVERTERS = {
 
 def to_onnx(program: Program, source: Source) -> tuple[bytes, bytes]:
     """The program as ONNX, with its declared sizes and without them. The second is empty if that fails."""
-    with tempfile.TemporaryDirectory(prefix="tensorbind-convert-") as name:
+    programs = {f"sized{program.suffix}": program.sized, f"unsized{program.suffix}": program.unsized}
+    given = {**programs, "weights.pdiparams": source.parameters or b""}
+    results = [*(f"{file}.onnx" for file in programs), "operators.txt"]
+    with tempfile.TemporaryDirectory(prefix="tensorbind-convert-") as name, ExitStack() as opened:
         folder = Path(name)
-        programs = {f"sized{program.suffix}": program.sized, f"unsized{program.suffix}": program.unsized}
-        for file, data in {**programs, "weights.pdiparams": source.parameters or b""}.items():
+        descriptors = [] if source.may_reach_disk else _link_to_memory(folder, [*given, *results], opened)
+        for file, data in given.items():
             (folder / file).write_bytes(data)
         arguments = ["weights.pdiparams" if program.parameters else "", *programs]
-        log = _run(CONVERTERS[program.suffix], arguments, folder, source.origin)
-        results = [folder / f"{file}.onnx" for file in programs]
-        results.append(folder / "operators.txt")
-        sized, unsized, known = (path.read_bytes() if path.exists() else b"" for path in results)
+        log = _run(CONVERTERS[program.suffix], arguments, folder, descriptors, source.origin)
+        paths = [folder / file for file in results]
+        sized, unsized, known = (path.read_bytes() if path.exists() else b"" for path in paths)
     if not sized:
         raise explain(program, source.origin, log, known.decode().split())
     return sized, unsized
 
 
-def _run(converter: Converter, arguments: list[str], folder: Path, origin: str) -> str:
+def _link_to_memory(folder: Path, names: list[str], opened: ExitStack) -> list[int]:
+    """Make each name a link to a file that exists only in memory. The converter must inherit the result."""
+    # Many builds of Python lack os.memfd_create.
+    create = getattr(ctypes.CDLL(None), "memfd_create", None) if sys.platform == "linux" else None
+    descriptors = []
+    for name in names:
+        if create is None or (descriptor := create(name.encode(), _CLOSE_ON_EXEC)) < 0:
+            raise ConversionError(
+                "The converter reads files, and this system cannot keep them in memory. Give "
+                "set_model_buffer() an ONNX model, or call set_optim_cache_dir() to allow writing to disk."
+            )
+        opened.callback(os.close, descriptor)
+        (folder / name).symlink_to(f"/proc/self/fd/{descriptor}")
+        descriptors.append(descriptor)
+    return descriptors
+
+
+def _run(
+    converter: Converter, arguments: list[str], folder: Path, descriptors: list[int], origin: str
+) -> str:
     worker = str(Path(__file__).with_name("worker.py"))
     for command in converter.commands():
         try:
             done = subprocess.run(
                 [*command, worker, converter.major, *arguments],
                 cwd=folder,
+                pass_fds=descriptors,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,

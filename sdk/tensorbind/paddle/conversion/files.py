@@ -24,6 +24,8 @@ class Source:
     parameters: bytes | None
     origin: str
     parameters_origin: str
+    may_reach_disk: bool = True
+    """False for a model that was given in memory, since it may have been decrypted."""
 
 
 def locate(model: str | os.PathLike[str], second: str | os.PathLike[str] = "") -> tuple[Path, Path]:
@@ -57,8 +59,8 @@ def is_onnx(data: bytes) -> bool:
     return data.startswith(b"\x08")
 
 
-def in_memory(program: bytes, parameters: bytes) -> Source:
-    source = Source(program, parameters, "the program buffer", "the parameter buffer")
+def in_memory(program: bytes, parameters: bytes, *, may_reach_disk: bool = False) -> Source:
+    source = Source(program, parameters, "the program buffer", "the parameter buffer", may_reach_disk)
     _check_size(len(parameters), source.parameters_origin)
     return source
 
@@ -67,15 +69,19 @@ def read(program: Path, parameters: Path) -> Source:
     """Copy both files into memory. A folder in place of `parameters` holds one file for each."""
     text = _read(program)
     if is_folder(parameters):
-        from tensorbind.paddle.conversion.program import parse
-
-        names = parse(text, str(program)).parameters
-        paths = [parameters / name for name in sorted(names)]
+        paths = parameter_files(text, program, parameters)
         _check_size(sum(map(_size, paths)), str(parameters))
         weights: bytes | None = b"".join(map(_read, paths))
     else:
         weights = _read(parameters) if os.path.exists(parameters) else None  # noqa: PTH110
     return Source(text, weights, str(program), str(parameters))
+
+
+def parameter_files(text: bytes, program: Path, folder: Path) -> list[Path]:
+    """The files of a program that keeps each parameter in its own."""
+    from tensorbind.paddle.conversion.program import parse
+
+    return [folder / name for name in sorted(parse(text, str(program)).parameters)]
 
 
 def _check_size(size: int, origin: str) -> None:

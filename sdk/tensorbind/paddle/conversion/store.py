@@ -24,7 +24,7 @@ class Conversion:
     """A Paddle model as ONNX."""
 
     model: Path | bytes
-    """The ONNX file, or its bytes if the cache cannot be written."""
+    """The ONNX file, or its bytes if it is not kept in the cache."""
     cached: bool
     """Whether it was in the cache already."""
     inputs: list[str]
@@ -50,7 +50,7 @@ def convert(
     if paths[0].suffix.lower() == ".onnx":
         raise ArgumentError(f"{paths[0]} is ONNX already. Give a .pdmodel or .json file, or use it as it is.")
     target = None if output is None else Path(output)
-    if target is not None and (target.is_dir() or target.resolve() in [path.resolve() for path in paths]):
+    if target is not None and (target.is_dir() or _is_part_of_model(target, *paths)):
         raise ArgumentError(f"The output {target} is a folder or one of the model's files. Name a new file.")
     conversion, problem = _from_cache(files.read(*paths), optimize, None, "any")
     if target is None:
@@ -64,6 +64,15 @@ def convert(
     except OSError as error:
         raise ArgumentError(f"Cannot write {target}: {error.strerror}. Choose another output.") from None
     return replace(conversion, model=target)
+
+
+def _is_part_of_model(target: Path, program: Path, parameters: Path) -> bool:
+    if not target.exists():
+        return False
+    parts = [program, parameters]
+    if files.is_folder(parameters):
+        parts = [program, *files.parameter_files(program.read_bytes(), program, parameters)]
+    return any(part.exists() and target.samefile(part) for part in parts)
 
 
 def converted(source: files.Source, *, optimize: bool, few_cores: bool, folder: Path | None) -> Conversion:
@@ -90,10 +99,14 @@ def _from_cache(
 
     variants, facts = build(source, optimize=optimize)
     variant = variant if variant in variants else "any"
+    if not source.may_reach_disk:
+        return Conversion(variants[variant], False, **facts), None
     digests = {name: digest(data) for name, data in variants.items()}
     try:
         for name, data in variants.items():
-            store.write(f"{digests[name]}.onnx", data)
+            kept = folder / f"{digests[name]}.onnx"
+            if not kept.is_file() or digest(kept) != digests[name]:  # Another process may be loading it.
+                store.write(kept.name, data)
         store.write(record, json.dumps({"version": _VERSION, "sha256": digests, "facts": facts}).encode())
     except OSError as error:
         problem = f"Cannot write to the cache {folder} ({error.strerror})"
