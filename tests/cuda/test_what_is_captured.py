@@ -1,6 +1,6 @@
 """Which models get a CUDA graph, in every form of loading, and that `inspect` says the same."""
 
-import warnings
+import copy
 
 import numpy as np
 import onnx
@@ -14,6 +14,7 @@ from tensorbind.runtime.cuda import capture_plan
 from tensorbind.runtime.environment import ort
 from tensorbind.tools import inspect_model
 from tests.support.graphs import COUNT, MATMUL, NEGATE, floats, model, predictor, session
+from tests.support.operator_cases import operator_cases
 
 
 def of_x(body, **constants):
@@ -212,13 +213,8 @@ def test_a_damaged_model_is_blamed_and_not_its_graph(cuda_device):
 @pytest.mark.timeout(900)
 def test_the_providers_code_for_each_listed_operator_behaves_in_a_capture(mock):
     """ONNX's own cases. Most kernels do nothing on the mock, but the host code around them is real."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        from onnx.backend.test.case.node import collect_testcases
-
-        cases = collect_testcases(None)
     captured, faults = set(), {}
-    for case in cases:
+    for case in copy.deepcopy(operator_cases()):
         operators = {operator_name(node) for node in case.model.graph.node}
         arrays = [
             np.asarray(value) for value in case.data_sets[0][0] if isinstance(value, np.ndarray | np.generic)

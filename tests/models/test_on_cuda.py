@@ -120,9 +120,7 @@ def test_only_tokens_and_logits_cross_the_bus_while_decoding(mock, graphs):
     ("architecture", "dynamo"),
     [
         pytest.param(name, dynamo, marks=[pytest.mark.slow] * (dynamo or name != "bert"))
-        for name in exports.ARCHITECTURES
-        for dynamo in (False, True)
-        if (name, dynamo) != ("t5", True)  # PyTorch cannot export it.
+        for name, dynamo in exports.EXPORTS
     ],
 )
 def test_a_stock_export_is_captured(cuda_device, tmp_path, architecture, dynamo):

@@ -1,15 +1,12 @@
 """ONNX's own operator cases: whatever `session.run` runs gives the identical result through the handles."""
 
-import warnings
-
 import numpy as np
-import onnx
-import onnx.numpy_helper
 import pytest
 
 import tensorbind as tb
 from tensorbind.runtime.environment import release
 from tensorbind.runtime.plain import plain_session
+from tests.support.operator_cases import feeds_of, operator_cases
 
 
 def identical(ours, theirs):
@@ -24,12 +21,6 @@ def identical(ours, theirs):
     return same_type and ours.shape == theirs.shape and ours.tobytes() == theirs.tobytes()
 
 
-def as_input(value):
-    if isinstance(value, onnx.TensorProto):
-        return onnx.numpy_helper.to_array(value)
-    return np.asarray(value) if isinstance(value, np.generic | int | float) else value
-
-
 def through_handles(p, feeds):
     for name, value in feeds.items():
         if value is not None:
@@ -40,17 +31,10 @@ def through_handles(p, feeds):
 
 @pytest.mark.timeout(900)
 def test_every_case_that_session_run_runs_is_identical_twice_running():
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        # It is what load_model_tests(kind="node") gives, but that older releases of onnx read from disk.
-        from onnx.backend.test.case.node import collect_testcases
-
-        cases = collect_testcases(None)
     compared, different = 0, {}
-    for case in cases:
+    for case in operator_cases():
         config = tb.Config(case.model, threads=1)
-        names = [value.name for value in case.model.graph.input]
-        feeds = dict(zip(names, map(as_input, case.data_sets[0][0]), strict=False))
+        feeds = feeds_of(case)
         try:
             session = plain_session(config)
             expected = [session.run(None, feeds) for _ in range(2)]

@@ -1,20 +1,21 @@
 """Small padded models, and what they should give for one sequence."""
 
+from contextlib import contextmanager
+from unittest.mock import patch
+
 import numpy as np
 from onnx import TensorProto
 
 import tensorbind as tb
 from models.graph import Graph
+from tensorbind.ragged.step.padding import Padder
 
 AXES = ["batch", "length"]
 MIXER = {"inputs": "x", "mask": "mask", "positions": "positions", "lengths": "lengths", "pad_value": 77}
 
 
 def mixer(batch="batch", length="length"):
-    """Any slip in the mask, the positions, the lengths or the order changes `mixed` or `total`.
-
-    `run_shape` tells each sequence the batch size and the length that it ran at.
-    """
+    """Any slip in the mask, the positions, the lengths or the order changes `mixed` or `total`."""
     graph = Graph("mixer")
     x = graph.input("x", np.float32, [batch, length, 2])
     mask = _column(graph, graph.input("mask", np.bool_, [batch, length]), 2)
@@ -23,11 +24,8 @@ def mixer(batch="batch", length="length"):
     total = graph.node("ReduceSum", graph.node("Mul", x, mask), [1], keepdims=0)
     graph.node("Add", total, lengths, name="total")
     graph.node("Add", graph.node("Mul", x, positions), graph.node("Unsqueeze", "total", [1]), name="mixed")
-    zeros = graph.node("Mul", graph.node("Unsqueeze", "lengths", [1]), [0])
-    graph.node("Add", zeros, graph.node("Shape", "mask"), name="run_shape")
     graph.output("mixed", np.float32, [batch, length, 2])
     graph.output("total", np.float32, [batch, 2])
-    graph.output("run_shape", np.int64, [batch, 2])
     return graph.serialize()
 
 
@@ -86,9 +84,24 @@ def as_lists(arrays):
 
 def check_mixer(predictor, data, first_position=0):
     """Run the mixer, compare with each sequence's own result, and return the shape that each ran at."""
-    results = run(predictor, x=data)
+    with recorded_groups() as groups:
+        results = run(predictor, x=data)
     totals = [x.sum(axis=0) + len(x) for x in data]
     mixed = [x * (np.arange(len(x))[:, None] + first_position) + t for x, t in zip(data, totals, strict=True)]
     assert results["total"].tolist() == as_lists(totals)
     assert as_lists(results["mixed"]) == as_lists(mixed)
-    return [tuple(shape) for shape in results["run_shape"].tolist()]
+    shapes = {index: (group.rows, group.widths[0]) for group in groups for index in group.indices.tolist()}
+    return [shapes[index] for index in range(len(data))]
+
+
+@contextmanager
+def recorded_groups():
+    """A list of the groups that run inside the block."""
+    groups, original = [], Padder.feeds
+
+    def feeds(self, batch, group, placements):
+        groups.append(group)
+        return original(self, batch, group, placements)
+
+    with patch.object(Padder, "feeds", feeds):
+        yield groups

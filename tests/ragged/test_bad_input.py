@@ -1,17 +1,13 @@
 """Settings that do not fit fail at load, and a bad sequence is named by its index."""
 
 import pickle
-from collections import Counter
 
 import numpy as np
 import pytest
 
 import tensorbind as tb
 from models.graph import Graph
-from tensorbind.graph.specs import TensorSpec
-from tensorbind.place import CPU
-from tensorbind.ragged.step.ragged_step import RaggedStep
-from tensorbind.tensor.copying import region_of_array
+from tensorbind.runtime.runner import Runner
 from tests.ragged.padded import AXES, MIXER, as_lists, check_mixer, echo, load, lookup, mixer, run, sequences
 from tests.support import graphs
 
@@ -149,22 +145,23 @@ def test_a_model_that_needs_even_lengths_is_not_said_to_have_a_limit():
         run(load(graph.serialize(), inputs="x"), x=[[0] * 4, [0] * 7])
 
 
-def test_a_bad_pad_value_is_blamed_on_no_sequence():
-    with pytest.raises(tb.RunError, match=r"pad_value.*Gather") as caught:
-        run(load(lookup(16), inputs="ids", pad_value=10), ids=[[1, 2], [1]])
-    assert "Sequence" not in str(caught.value)
+def test_a_pad_value_that_the_model_refuses_is_not_used(caplog):
+    results = run(load(lookup(16), inputs="ids", pad_value=10), ids=[[1, 2], [1]])
+    assert as_lists(results["y"]) == [[101, 102], [101]]
+    assert "in a trial" in caplog.text
 
 
-def test_a_cancelled_run_is_not_tried_again():
-    specs = [TensorSpec("x", tb.DataType.FLOAT32, AXES)]
-    step, calls = RaggedStep(tb.Ragged(inputs="x"), specs, specs, place=CPU, threads=1, counts=Counter()), []
+def test_a_cancelled_run_is_not_tried_again(monkeypatch):
+    calls = []
 
-    def cancelled(feeds):
+    def cancelled(self, feeds):
         calls.append(feeds)
         raise tb.RunCancelledError("Cancelled.")
 
+    predictor = load(echo(x=AXES), inputs="x")
+    monkeypatch.setattr(Runner, "run_on", cancelled)
     with pytest.raises(tb.RunCancelledError):
-        step.run({"x": region_of_array(np.zeros(3, np.float32))}, {"x": ((0, 1, 3),)}, cancelled)
+        run(predictor, x=[[0], [0, 0]])
     assert len(calls) == 1
 
 

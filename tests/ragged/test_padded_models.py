@@ -40,7 +40,6 @@ def test_the_caller_sees_packed_shapes_and_no_made_inputs():
         (["elements", 2], True),
         (["elements", 2], True),
         (["sequences", 2], False),
-        (["sequences", 2], False),
     ]
 
 

@@ -5,6 +5,8 @@ from tritonclient.utils import InferenceServerException
 
 from tests.serving import zoo
 from tests.serving.clients import Client, X, call, connect, json_request, metric, on_the_wire, wait_until
+from tests.support import graphs
+from tests.support.random_graphs import assert_as_alone, awkward_sequences, model_of, random_model
 
 ENCODER = {"m/model.onnx": zoo.encoder(), "m/tensorbind.toml": zoo.RAGGED_CONFIG}
 
@@ -101,11 +103,48 @@ def test_the_owner_may_vouch_for_the_rows_or_forbid_batches(gate, serve, model, 
     assert len(gate.batches) == (2 if joined else 3)
 
 
-def test_batching_stops_when_an_output_turns_out_to_have_no_rows(gate, serve, caplog):
-    server = serve({"m.onnx": zoo.column_sums()}, batching="on")
-    for shift, future in enumerate(gathered(gate, "http", server, [{"x": X + shift} for shift in range(3)])):
-        assert_array_equal(future.result()["y"], (X + shift).sum(axis=0, keepdims=True))
-    assert "batching stopped" in caplog.text
+HITS = "(float[n] x) => (float[n] y) { above = Greater(x, zero) y = Compress(x, above) }"
+
+
+@pytest.mark.parametrize(
+    ("config", "setting"), [("max_batch_size: 8 dynamic_batching {}", "auto"), ("", "on")]
+)
+def test_hits_are_never_dealt_out_by_counting_rows_whoever_vouches(gate, serve, config, setting):
+    model = graphs.model(HITS, zero=np.float32(0))
+    server = serve({"m/1/model.onnx": model, "m/config.pbtxt": config}, batching=setting)
+    requests = [[1], [-1, 2], [3]]
+    futures = gathered(gate, "http", server, [{"x": np.float32(each)} for each in requests])
+    assert [future.result()["y"].tolist() for future in futures] == [[1], [2], [3]]
+    assert len(gate.batches) == 3
+    obstacle = call(server, "/v2/models/m/config").json()["parameters"]["batching_obstacle"]["string_value"]
+    assert "first axis of output 'y'" in obstacle
+
+
+@pytest.mark.parametrize("ragged", [False, True], ids=["one shape", "ragged"])
+def test_random_models_answer_each_request_as_if_it_came_alone(gate, serve, ragged):
+    config = 'model = "model.onnx"\n[ragged]\ninputs = ["x"]\nmask = "mask"\nrun_cost = 10000\n'
+    models = {f"m{seed}": random_model(seed) for seed in range(1000, 1012)}
+    models["resize"] = "linear resize", model_of(["linear resize"])
+    files = {f"{name}/model.onnx": model for name, (_, model) in models.items()}
+    server = serve(files | {f"{name}/tensorbind.toml": config for name in models if ragged})
+
+    def ask(name, x):
+        with Client("grpc", server) as client:
+            feeds = {"x": x} if ragged else {"x": x[None], "mask": np.ones((1, len(x)), np.float32)}
+            return client.run(name, feeds)
+
+    for seed, (name, (message, model)) in enumerate(models.items()):
+        data, session = (
+            awkward_sequences(seed, [3, 1, 2, 3, 5, 5] if ragged else [3] * 6),
+            graphs.session(model),
+        )
+        gate.opened.clear()
+        futures = [gate.queue(server, ask, name, x) for x in data]
+        gate.opened.set()
+        for x, future in zip(data, futures, strict=True):
+            answer = future.result()
+            assert_as_alone(session, x, answer["tokens"].reshape(-1, 2), answer["pooled"][0], message)
+    assert sum(len(batch) > 1 for batch in gate.batches) >= 7
 
 
 def test_sequences_of_different_lengths_batch_without_padding(gate, serve, protocol):
@@ -135,22 +174,13 @@ def test_sequences_are_joined_only_with_equal_shared_inputs(gate, serve):
     assert gate.batches == [["0"], ["1", "3"], ["2"]]
 
 
-@pytest.mark.parametrize("padding", ["pad_value = 0", "buckets = [2, 4]", 'padding = "left"'])
-def test_padding_without_a_mask_keeps_requests_apart(serve, padding):
-    config = f'model = "model.onnx"\n[ragged]\ninputs = ["ids"]\n{padding}\nfill = {{ mask = 1 }}\n'
-    shown = call(serve({**ENCODER, "m/tensorbind.toml": config}), "/v2/models/m/config").json()
-    assert "no mask" in shown["parameters"]["batching_obstacle"]["string_value"]
-
-
-def test_a_second_ragged_input_that_the_mask_does_not_cover_is_never_batched(gate, serve, protocol):
+def test_a_second_ragged_input_that_the_mask_does_not_cover_is_never_padded(gate, serve, protocol):
     config = 'model = "model.onnx"\n[ragged]\ninputs = ["x", "w"]\nmask = "mask"\npad_value = 0\n'
     server = serve({"m/model.onnx": zoo.two_means(), "m/tensorbind.toml": config})
     requests = [{"x": np.ones(3, np.float32), "w": np.full(length, 2, np.float32)} for length in (1, 2, 4)]
     for future in gathered(gate, protocol, server, requests):
         assert_array_equal(future.result()["y"], [[5]])
-    assert gate.batches == [["0"], ["1"], ["2"]]
-    obstacle = call(server, "/v2/models/m/config").json()["parameters"]["batching_obstacle"]
-    assert "'w' has no mask" in obstacle["string_value"]
+    assert gate.batches == [["0"], ["1", "2"]]
 
 
 def test_a_ragged_model_shows_packed_tensors_and_their_offsets(server):

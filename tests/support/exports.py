@@ -17,8 +17,13 @@ ARCHITECTURES = {
         "T5EncoderModel",
         _WORDS | {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 2, "num_heads": 4},
     ),
+    "llama": ("LlamaModel", _SMALL | _WORDS | {"num_key_value_heads": 2, "use_cache": False}),
     "vit": ("ViTModel", _SMALL | {"image_size": 16, "patch_size": 8}),
 }
+# Each with each exporter. The newer one cannot export T5.
+EXPORTS = [
+    (name, dynamo) for name in ARCHITECTURES for dynamo in (False, True) if (name, dynamo) != ("t5", True)
+]
 
 
 def feed_for(architecture, rng, rows, length):

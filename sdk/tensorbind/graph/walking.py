@@ -42,14 +42,21 @@ def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
     return {item.name: onnx.helper.get_attribute_value(item) for item in node.attribute}
 
 
+def ordered(nodes: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    """Nodes without subgraphs, each after its operands. Not every tool writes them so."""
+    makers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    needs = {i: {makers[name] for name in node.input if name in makers} for i, node in enumerate(nodes)}
+    if all(earlier < index for index, wanted in needs.items() for earlier in wanted):
+        return nodes
+    return [nodes[index] for index in graphlib.TopologicalSorter(needs).static_order()]
+
+
 def in_order(graph: onnx.GraphProto) -> None:
-    """Sort the nodes of a graph without subgraphs so that each follows its inputs. Not every tool does."""
-    makers = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
-    needs = {i: {makers[name] for name in node.input if name in makers} for i, node in enumerate(graph.node)}
-    if any(earlier >= index for index, wanted in needs.items() for earlier in wanted):
-        ordered = [graph.node[index] for index in graphlib.TopologicalSorter(needs).static_order()]
+    """Sort a graph's nodes in place, as `ordered` does."""
+    nodes = list(graph.node)
+    if (in_turn := ordered(nodes)) is not nodes:
         del graph.node[:]
-        graph.node.extend(ordered)
+        graph.node.extend(in_turn)
 
 
 def operator_name(node: onnx.NodeProto) -> str:

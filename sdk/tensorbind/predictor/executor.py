@@ -47,10 +47,9 @@ class Executor:
             self._ragged = RaggedStep(
                 config.ragged,
                 *self._specs,
-                place=place,
-                threads=session.threads,
+                loaded=session,
                 stream=runner.stream,
-                trial=runner.run_on,
+                run_model=runner.run_on,
                 counts=runner.counts,
             )
             self._specs = self._ragged.input_specs, self._ragged.output_specs

@@ -7,7 +7,8 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any
 
 from tensorbind.config import Config
 from tensorbind.errors import DeviceError, GraphCaptureError
@@ -29,6 +30,7 @@ from tensorbind.runtime.engine import (
     ort_device,
     prepare_cuda,
 )
+from tensorbind.runtime.failures import run_failure
 
 _logger = logging.getLogger("tensorbind")
 
@@ -118,6 +120,15 @@ class Session:
 
     def _places(self, names: list[str], on_host: set[str]) -> dict[str, Place]:
         return {name: CPU if name in on_host else self.place for name in names}
+
+    def run_arrays(self, feeds: dict[str, Any]) -> dict[str, Any]:
+        """One plain run, which no predictor counts or captures. It copies both ways, and blocks."""
+        names, settings = [spec.name for spec in self.outputs], options.run_options(self.config)
+        try:
+            with self.launch_lock, self.on_device() if self.stream else nullcontext():
+                return dict(zip(names, self.model.run_plain(names, feeds, settings), strict=True))
+        except Exception as error:
+            raise run_failure(error, self.place, feeds) from None
 
     def on_device(self) -> AbstractContextManager[None]:
         """Hold this around a call into the CUDA provider, which changes the thread's current GPU."""

@@ -54,7 +54,9 @@ class ServedModel:
         resources.callback(pool.close, 0)
         with pool.acquire() as predictor:
             self._interface = interface = Interface(predictor, plan)
-        facts = graph_facts.examine(plan.config.model)
+        facts = graph_facts.examine(
+            plan.config.model, [p.name for p in interface.outputs.values() if not p.lod_of]
+        )
         inline = None
         on_cpu = not any(pool.for_each(lambda member: member.place().is_cuda))
         if facts.steady_cost and on_cpu and not (interface.is_stateful or interface.is_ragged):

@@ -2,6 +2,7 @@
 
 import onnx
 
+from tensorbind.graph.facts import INDEX_TYPES
 from tensorbind.graph.shapes import GraphShapes
 from tensorbind.graph.walking import all_nodes, names, operator_name, opset_of
 
@@ -27,7 +28,6 @@ _READ_ON_HOST: dict[str, tuple[int, ...]] = {
     "com.microsoft.MultiHeadAttention": (8,),
 }
 _READS_ONLY_SIZES = {"Shape", "Size"}
-INDEX_TYPES = {onnx.TensorProto.INT32, onnx.TensorProto.INT64}
 # onnxruntime moves a node to the CPU only if each of its constants has at most this many elements.
 _SMALL_CONSTANT = 100
 
@@ -101,7 +101,6 @@ class Placement:
         self.from_data = set(self.inputs)
         """What depends on the inputs' values, and not only on their shapes."""
         for node in graph.node:
-            self.shapes.visit(node, from_rows=False)
             if all(name in self.constants for name in node.input if name):
                 self.constants.update(node.output)
             elif node.op_type not in _READS_ONLY_SIZES and not self.from_data.isdisjoint(node.input):
@@ -125,7 +124,7 @@ class Placement:
         if not needed.isdisjoint(node.output):
             has_size = not self.on_host.isdisjoint(operands)
             return has_size and all(name in self.on_host or name in self.inputs for name in operands)
-        is_index = self.shapes.element_type(node.output[0]) in INDEX_TYPES
+        is_index = self.shapes.types.get(node.output[0]) in INDEX_TYPES
         return is_index and self.on_host.issuperset(operands) and self.on_host.isdisjoint(host_operands(node))
 
     def _is_small_constant(self, name: str) -> bool:

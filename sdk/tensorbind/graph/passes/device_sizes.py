@@ -11,7 +11,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from tensorbind.graph.analysis.placement import INDEX_TYPES, Placement, device_operands
+from tensorbind.graph.analysis.placement import Placement, device_operands
+from tensorbind.graph.facts import INDEX_TYPES
 from tensorbind.graph.walking import opset_of
 
 _FIRST_OPSET_WITH_RANGE = 11
@@ -43,7 +44,7 @@ def keep_sizes_on_device(model: onnx.ModelProto, placement: Placement) -> bool:
 
 def _carry(name: str, placement: Placement, builder: "_Builder") -> str:
     """The same value on the device, or `name` itself if it is not a few integers."""
-    element, count = placement.shapes.element_type(name), placement.shapes.count(name)
+    element, count = placement.shapes.types.get(name), placement.shapes.count(name)
     if element not in INDEX_TYPES or not count or count > _MOST_ELEMENTS:
         return name
     zero = builder.constant(0, element)
@@ -55,7 +56,7 @@ def _carry(name: str, placement: Placement, builder: "_Builder") -> str:
         limit = builder.node("Cast", builder.node("Equal", start, zero), to=element)
         pieces.append(builder.node("Range", start, limit, builder.node("Sub", limit, start)))
     joined = builder.node("Concat", *pieces, axis=0) if count > 1 else pieces[0]
-    return builder.node("Reshape", joined, builder.constant(placement.shapes.shape(name)))
+    return builder.node("Reshape", joined, builder.constant(placement.shapes.dims[name]))
 
 
 class _Builder:

@@ -7,7 +7,7 @@ values stay in the CPU's caches from node to node, and a whole batch's do not. I
 import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from tensorbind.graph.analysis.rows import trace_rows
+from tensorbind.graph.analysis.rows import Rows
 from tensorbind.graph.editing import Graph, edited, is_operator
 from tensorbind.graph.passes.convolution import Convolution
 
@@ -27,11 +27,10 @@ def loop_over_images(graph: Graph) -> int:
     sources = graph.batched_images()
     if len(sources) != 1 or graph.opset < 13:
         return 0
-    kept_apart = set(sources)
-    list(trace_rows(graph.to_model(), kept_apart))
+    rows = Rows(graph.to_model(), {sources[0]: 0})
     values, trunk = set(sources), []
     for node in graph.nodes:
-        if node.output[0] in kept_apart and _can_be_looped(graph, node, values):
+        if rows.are_apart(node.output[0]) and _can_be_looped(graph, node, values):
             values.add(node.output[0])
             trunk.append(node)
     inside = {id(node) for node in trunk}

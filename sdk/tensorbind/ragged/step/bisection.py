@@ -36,11 +36,11 @@ class FailureBisector:
             return None
 
         def alone(batch: Batch, index: int) -> RunError | None:
-            return failure(batch, np.array([index]), self._planner.least_widths(batch.lengths[index]))
+            return failure(batch, np.array([index]), self._layout.least_widths(batch.lengths[index]))
 
         # The longest sets the width, so if the width is at fault then it alone is.
         longest = int(group.indices[batch.lengths[group.indices].sum(axis=1).argmax()])
-        least = self._planner.least_widths(batch.lengths[longest])
+        least = self._layout.least_widths(batch.lengths[longest])
         index, cause = longest, error if group.rows == 1 and least == group.widths else alone(batch, longest)
         if cause is None:
             if least != group.widths and failure(batch, np.array([longest]), group.widths):

@@ -17,6 +17,9 @@ class LengthAxis:
     dim: Dim
     """How the model declares that axis."""
     pads: bool = False
+    """Whether the model can be given padding, as an empty sequence or a fixed length needs."""
+    widens: bool = False
+    """Whether a sequence may be padded to suit its neighbours, since that changes nothing."""
     limit: int | None = None
 
     @property
@@ -84,3 +87,12 @@ class PaddedLayout:
     """All but the shared inputs."""
     shared: list[str]
     outputs: dict[str, PaddedTensor]
+    joins: bool = False
+    """Whether rows are independent, so that sequences may share a run."""
+    rests_on_trial: bool = False
+    """Whether padding is known to be harmless only for such values as were tried."""
+
+    def least_widths(self, lengths: Array) -> tuple[int, ...]:
+        """The narrowest shape that holds one sequence."""
+        pairs = zip(self.length_axes, lengths.tolist(), strict=True)
+        return tuple(seq_axis.fixed or max(length, int(seq_axis.pads)) for seq_axis, length in pairs)

@@ -43,9 +43,13 @@ class Planner:
     def __init__(self, ragged: Ragged, layout: PaddedLayout, place: Place, threads: int) -> None:
         self._tracks = layout.length_axes
         self._fixed_batch = layout.fixed_batch
-        self._max_batch = min(ragged.max_batch or MAX_COUNT, layout.fixed_batch or MAX_COUNT)
+        self._max_batch = (
+            min(ragged.max_batch or MAX_COUNT, layout.fixed_batch or MAX_COUNT) if layout.joins else 1
+        )
         # Rounded shapes repeat only if every axis is rounded.
-        self._rounds = place.is_cuda and all(seq_axis.pads for seq_axis in layout.length_axes)
+        self._rounds = (
+            place.is_cuda and layout.joins and all(axis.widens or axis.fixed for axis in layout.length_axes)
+        )
         self._buckets = np.array(sorted(ragged.buckets) or (_POWERS_OF_TWO if self._rounds else ()), np.int64)
         run_cost = _GPU_RUN_COST if place.is_cuda else _CPU_RUN_COST_PER_THREAD * threads
         self._run_cost = run_cost if ragged.run_cost is None else ragged.run_cost
@@ -64,7 +68,9 @@ class Planner:
             return
         # Sequences run together only if they agree on every length that is not padded, and on being empty:
         # a model sees nothing but padding in an empty one, so its width must not depend on the others.
-        kinds = np.where([seq_axis.pads for seq_axis in self._tracks], lengths > 0, lengths)
+        kinds = np.where(
+            [seq_axis.widens or bool(seq_axis.fixed) for seq_axis in self._tracks], lengths > 0, lengths
+        )
         order = np.lexsort((*-widths.T, -widths.sum(axis=1), *-kinds.T))
         indices, widths, kinds = indices[order], widths[order], kinds[order]
         for start, stop in pairwise(_edges(kinds)):
@@ -79,11 +85,6 @@ class Planner:
             indices, sizes[bisect.bisect_left(sizes, len(indices))] if sizes else len(indices), widths
         )
 
-    def least_widths(self, lengths: Array) -> tuple[int, ...]:
-        """The narrowest shape that holds one sequence."""
-        pairs = zip(self._tracks, lengths.tolist(), strict=True)
-        return tuple(seq_axis.fixed or max(length, int(seq_axis.pads)) for seq_axis, length in pairs)
-
     def _widths(self, lengths: Array) -> Array:
         widths = lengths.copy()
         for seq_axis, column, ceiling in zip(self._tracks, widths.T, self.ceilings, strict=True):
@@ -91,7 +92,7 @@ class Planner:
                 column[:] = seq_axis.fixed
             elif seq_axis.pads:
                 np.maximum(column, 1, out=column)
-                if self._buckets.size:
+                if self._buckets.size and seq_axis.widens:
                     rounded = self._buckets.take(self._buckets.searchsorted(column), mode="clip")
                     np.maximum(column, np.minimum(rounded, ceiling), out=column)
         return widths

@@ -14,7 +14,7 @@ from tensorbind.graph.inputs import zeros
 from tensorbind.ragged.step import checks
 from tensorbind.ragged.step.layout import PaddedLayout, PaddedTensor
 from tensorbind.ragged.step.padding import Batch
-from tensorbind.ragged.step.planning import Group, Planner
+from tensorbind.ragged.step.planning import Group
 from tensorbind.ragged.step.unpadding import element_shape
 
 _LENGTH = 47
@@ -23,7 +23,6 @@ _LENGTH = 47
 def settle_guesses(
     layout: PaddedLayout,
     inputs: checks.Specs,
-    planner: Planner,
     attempt: Callable[[Batch, Group], Mapping[str, Any]],
 ) -> None:
     """Replace the guessed tensors of `layout`, if the model runs on sequences of zeros and nothing else."""
@@ -44,7 +43,7 @@ def settle_guesses(
     runs = []
     for rows, lengths in (2, longest), (3, longest // 2):
         batch = Batch(arrays, {}, np.zeros_like(lengths)[None], lengths[None])
-        group = Group(np.arange(1), layout.fixed_batch or rows, planner.least_widths(lengths))
+        group = Group(np.arange(1), layout.fixed_batch or rows, layout.least_widths(lengths))
         try:
             results = attempt(batch, group)
         except RunError:

@@ -7,17 +7,16 @@ from typing import Any
 from tensorbind.config.ragged import Ragged
 from tensorbind.graph.specs import TensorSpec
 from tensorbind.memory.cuda.stream import Stream
-from tensorbind.place import Place
 from tensorbind.ragged.step.checks import check_names
 from tensorbind.ragged.step.packed_model import PackedModel
-from tensorbind.ragged.step.padded_model import PaddedModel, RunModel
+from tensorbind.ragged.step.padded_model import Loaded, PaddedModel, RunModel
 from tensorbind.tensor.lod import LoD
 
 
 class RaggedStep:
     """One for each predictor. Making it raises ConfigError if the settings do not fit the model.
 
-    `trial` runs the model, and is called now only if an output's declared shape leaves its meaning open.
+    The first for each loaded model reads its graph and runs it a few times, to learn what may share a run.
     """
 
     def __init__(
@@ -26,19 +25,18 @@ class RaggedStep:
         input_specs: Sequence[TensorSpec],
         output_specs: Sequence[TensorSpec],
         *,
-        place: Place,
-        threads: int,
-        stream: Stream | None = None,
-        trial: RunModel | None = None,
+        loaded: Loaded,
+        stream: Stream | None,
+        run_model: RunModel,
         counts: Counter[str],
     ) -> None:
         inputs = {spec.name: spec for spec in input_specs}
         outputs = {spec.name: spec for spec in output_specs}
         check_names(ragged, inputs, outputs)
         self._model = (
-            PackedModel(ragged, inputs, outputs, place, counts)
+            PackedModel(ragged, inputs, outputs, loaded.place, counts)
             if ragged.offsets
-            else PaddedModel(ragged, inputs, outputs, place, threads, stream, trial, counts)
+            else PaddedModel(ragged, inputs, outputs, loaded, stream, run_model, counts)
         )
         self.input_specs: list[TensorSpec] = self._model.input_specs
         """As the caller sees them: without the made inputs, and with packed shapes."""

@@ -1,9 +1,10 @@
 """What a model's graph says about how it may be scheduled."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tensorbind.graph.analysis.rows import row_obstacle
+from tensorbind.graph.analysis.rows import UNREADABLE, Rows
 from tensorbind.graph.reading import read_model
 from tensorbind.graph.walking import names
 
@@ -20,18 +21,18 @@ class GraphFacts:
     """Why rows are not known to be independent, or None if they are."""
     steady_cost: bool = False
     """Whether the shapes of the inputs bound the time of a run."""
-    quantizes_dynamically: bool = False
-    """Whether activations are scaled by their range over the whole batch."""
+    uncounted: tuple[str, ...] = ()
+    """The outputs whose first axis is not known to be the batch."""
 
 
-def examine(source: Path | bytes) -> GraphFacts:
-    """Read the graph, without its external weights."""
+def examine(source: Path | bytes, outputs: Sequence[str]) -> GraphFacts:
+    """Read the graph, without its external weights. `outputs` are those that clients can get."""
     model = read_model(source)
     if model is None:
-        return GraphFacts("the file is not in the ONNX format")
-    nodes = model.graph.node
+        return GraphFacts(UNREADABLE, uncounted=tuple(outputs))
+    nodes, rows = model.graph.node, Rows(model)
     return GraphFacts(
-        row_obstacle(model),
+        rows.obstacle(dict.fromkeys(outputs, 0)),
         all(node.domain in ("", "ai.onnx.ml") and node.op_type not in _SIZED_BY_VALUES for node in nodes),
-        any(node.op_type.startswith("DynamicQuantize") for node in nodes),
+        tuple(name for name in outputs if not rows.count_matches(name)),
     )
