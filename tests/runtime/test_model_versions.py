@@ -1,5 +1,6 @@
 """A loaded model does not change, and a new load is never stale."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -11,6 +12,7 @@ import pytest
 import tensorbind as tb
 from tensorbind.runtime import loading, model_version, weights
 from tensorbind.runtime.environment import ort, release
+from tensorbind.runtime.session import Session
 from tests.support.external import PLACES, SIZE, added, save
 from tests.support.graphs import model
 
@@ -126,6 +128,32 @@ def test_an_entry_that_does_not_load_is_reported_and_not_written_again(tmp_path,
     assert added(load(path, optimized_cache=tmp_path / "cache")) == 1
     assert "does not load" in caplog.text
     assert model_version.stamp(saved) == before
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_files_that_change_during_a_load_are_read_again(tmp_path, monkeypatch, cached):
+    path, original, values = save(tmp_path, 1), loading.open_model, [2]
+
+    def open_and_change(*given):
+        loaded = original(*given)
+        if values:
+            save(tmp_path, values.pop())
+        return loaded
+
+    monkeypatch.setattr(loading, "open_model", open_and_change)
+    assert added(load(path, optimized_cache=cached and tmp_path / "cache")) == 2
+    values += range(3, 13)
+    with pytest.raises(tb.ModelError, match="keeps changing"):
+        load(path, optimized_cache=cached and tmp_path / "cache")
+
+
+def test_a_session_is_loaded_again_only_from_the_same_files(tmp_path):
+    session = Session(tb.Config(save(tmp_path, 1)))
+    assert session.loaded_again() is not session
+    dates = (tmp_path / "weights.bin").stat()
+    save(tmp_path, 2)
+    os.utime(tmp_path / "weights.bin", ns=(dates.st_atime_ns, dates.st_mtime_ns))
+    assert session.loaded_again() is session
 
 
 @pytest.mark.parametrize("place", PLACES)

@@ -18,7 +18,7 @@ from tensorbind.memory.cuda.allocator import trim_caches
 from tensorbind.memory.cuda.stream import Stream
 from tensorbind.place import CPU, Place
 from tensorbind.process import after_fork
-from tensorbind.runtime import loading, model_file, options
+from tensorbind.runtime import loading, model_file, model_version, options
 from tensorbind.runtime.cuda import readiness
 from tensorbind.runtime.cuda.graphs import CudaGraphCache
 from tensorbind.runtime.diagnose.source import contents
@@ -51,10 +51,28 @@ class Session:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.threads = options.thread_count(config)
-        self.place = choose_place(config)
         # Held while work is queued on `stream`, so that one run's copies and kernels stay together.
         self.launch_lock = threading.RLock()
         self.launches = itertools.count(1)
+        model_version.from_one_version(config, self._load, lambda _: self._unload())
+        _sessions.add(self)
+
+    def is_current(self) -> bool:
+        """Whether the model's files are still those that were loaded."""
+        return model_version.stamps(self.config) == self.version
+
+    def loaded_again(self) -> "Session":
+        """Another load of the same model. If the files no longer hold that model, it is this one."""
+        if self.is_current() and (other := Session(self.config)).version == self.version:
+            return other
+        _logger.warning(
+            "The model's files have changed since it was loaded, so its clone shares its weights."
+        )
+        return self
+
+    def _load(self, version: model_version.Stamps) -> None:
+        config = self.config
+        self.version, self.place = version, choose_place(config)
         self.stream: Stream | None = None
         self.unread_inputs: frozenset[str] = frozenset()
         if self.place.is_cuda:
@@ -71,7 +89,6 @@ class Session:
             self.graphs = CudaGraphCache(config, None, obstacle)
             self.model = loading.load(config, CPU, options.providers(config, CPU, None))
         self._read_interface()
-        _sessions.add(self)
 
     def _load_on_gpu(self) -> None:
         config, place = self.config, self.place
