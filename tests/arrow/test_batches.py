@@ -107,10 +107,10 @@ def test_copies_of_the_function_share_one_load_until_the_file_changes(tmp_path):
     config = tb.Config(path)
     function = BatchPredictor(config)
     function(batch)
-    with loaded.borrowed(config) as first:
+    with loaded.Job(config).borrowed() as first:
         pass
     pickle.loads(pickle.dumps(function))(batch)
-    with loaded.borrowed(config) as second:
+    with loaded.Job(config).borrowed() as second:
         assert second is first
     path.write_bytes(echo(x=(np.float64, ["rows"])))
     assert function(batch)["x_out"].type == pa.float64()
@@ -118,7 +118,7 @@ def test_copies_of_the_function_share_one_load_until_the_file_changes(tmp_path):
 
 def test_a_worker_keeps_to_its_share_of_the_cores(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    with loaded.borrowed(tb.Config(echo(share=["n"]))) as predictor:
+    with loaded.Job(tb.Config(echo(share=["n"]))).borrowed() as predictor:
         assert predictor.threads() == 1
 
 

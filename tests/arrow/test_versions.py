@@ -1,10 +1,13 @@
 """A worker knows a model by all of its files, and a job keeps one version."""
 
+import pickle
+
+import pyarrow as pa
 import pytest
 
 import tensorbind as tb
-from tensorbind.arrow import loaded
-from tests.support.external import added, save
+from tensorbind.arrow import BatchPredictor, loaded
+from tests.support.external import SIZE, added, save
 
 
 def result(job):
@@ -26,3 +29,12 @@ def test_a_worker_that_joins_late_needs_files_with_the_jobs_contents(tmp_path):
     with pytest.raises(tb.ModelError, match="Start the job again"):
         result(loaded.Job(tb.Config(save(tmp_path / "newer", 2)), version))
     assert loaded.current_version(tb.Config(tmp_path / "only on workers.onnx")) is None
+
+
+def test_a_stream_and_the_copies_of_one_pickle_are_each_one_job(tmp_path):
+    function, batch = BatchPredictor(save(tmp_path, 1, rows=True)), pa.record_batch({"x": [[0.0] * SIZE]})
+    stream, task = function([batch, batch]), pickle.dumps(function)
+    results = [next(stream)]
+    save(tmp_path, 2, rows=True)
+    results += [next(stream), pickle.loads(task)(batch), function(batch)]
+    assert [result["y"][0][0].as_py() for result in results] == [1, 1, 1, 2]

@@ -81,6 +81,14 @@ def further_cases():
     yield case("STFT", f(3, 16, 1), [np.int64(4)], [f(8)])
     yield case("Softmax", f(3, 3, 3), axis=1, opset=11)
     yield case("Pad", f(3, 3), [np.int64([0, 1, 0, 2])], mode="reflect")
+    yield case("CumSum", f(3, 4), [np.int64(1)])
+    yield case("DequantizeLinear", u8(3, 4), [f(4)], [u8(4)])
+    yield case("QuantizeLinear", f(3, 4), [np.abs(f(4))], [u8(4)])
+    for flags in {}, {"transA": 1}, {"transB": 1}:
+        yield case("Gemm", f(3, 3), f(3, 3), f(3, 3), **flags)
+    yield case("GatherND", f(3, 5, 2), ids.astype(np.int64)[..., None], batch_dims=1)
+    yield case("LRN", f(3, 4, 2, 2), size=3)
+    yield case("ReverseSequence", f(4, 3, 2), np.int64([4, 1, 2]))
     yield case("Tile", f(3, 3), [np.int64([1, 2])])
     yield case("ScatterElements", f(3, 5), ids[:, :1].copy(), f(3, 1), axis=1)
     yield case("SimplifiedLayerNormalization", f(3, 2, 4), [f(4)], opset=17)
@@ -169,6 +177,8 @@ def faults_of(model, feeds, checked):
     except Exception:
         return
     for number, (name, result) in enumerate(zip(filter(None, node.output), expected, strict=True)):
+        if not isinstance(result, np.ndarray):
+            continue
         found = shapes.dims.get(name)
         sizes = zip(found or (), np.shape(result), strict=False)
         if found is not None and (
@@ -217,7 +227,7 @@ def test_an_index_of_a_passing_axis_reaches_no_other_whatever_it_holds():
     for model, feeds in [*standard_cases(), *further_cases()]:
         faults += [(model.graph.name, fault) for fault in faults_of(model, feeds, checked)]
     assert faults == []
-    assert sorted(axes._RULES.keys() - checked) == []
+    assert " ".join(sorted(axes._RULES.keys() - checked)) == ""
 
 
 def test_the_check_sees_a_kernel_that_reads_with_weight_zero(monkeypatch):

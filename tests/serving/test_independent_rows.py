@@ -9,6 +9,7 @@ from onnx import helper, load_model_from_string
 import tensorbind as tb
 from models import public
 from models.graph import Graph
+from tensorbind.graph.reading import read_model
 from tensorbind.serving.scheduling import graph_facts
 from tensorbind.serving.scheduling.execution import BatchRunner
 from tests.serving.clients import call, json_request
@@ -88,7 +89,7 @@ MIXING = {
 
 
 def examine(model, output="y"):
-    return graph_facts.examine(model, [output])
+    return graph_facts.examine(read_model(model), [output])
 
 
 def model_of(build):

@@ -18,7 +18,7 @@ _BRANCHES = """(float[n] x) => (float[m] y) {
 }"""
 
 
-def save(folder, value, place="main graph", location="weights.bin", *, with_length=True):
+def save(folder, value, place="main graph", location="weights.bin", *, with_length=True, rows=False):
     """Write `folder/model.onnx`, whose bytes do not depend on `value`. Old files are written in place."""
     tensor = numpy_helper.from_array(np.full(SIZE, value, np.float32), "w")
     (folder / location).parent.mkdir(parents=True, exist_ok=True)
@@ -26,7 +26,7 @@ def save(folder, value, place="main graph", location="weights.bin", *, with_leng
     onnx.external_data_helper.set_external_data(tensor, location, 4096, 4 * SIZE if with_length else None)
     tensor.ClearField("raw_data")
     text = _BRANCHES if place == "subgraph" else "(float[n] x) => (float[m] y) { y = Add(x, w) }"
-    proto = onnx.load_from_string(model(text))
+    proto = onnx.load_from_string(model(text.replace("float[", "float[rows, ") if rows else text))
     graph, constant = proto.graph, helper.make_node("Constant", [], ["w"], value=tensor)
     if place == "main graph":
         graph.initializer.append(tensor)

@@ -185,7 +185,10 @@ def _plain(array: pa.Array, subject: str, allow_copy: bool) -> tuple[pa.Array, l
         return _plain(array.storage, subject, allow_copy)
     if isinstance(kind, pa.DictionaryType):
         _permit_copy(allow_copy, subject, "is dictionary-encoded")
-        return _plain(array.dictionary_decode(), subject, allow_copy)
+        values = array.dictionary
+        if pa.types.is_string_view(values.type):  # pyarrow cannot take rows of these.
+            values = pa.array(values.to_pylist(), pa.large_string())
+        return _plain(values.take(array.indices), subject, allow_copy)
     if isinstance(kind, pa.MapType):
         raise DataTypeError(f"{subject} holds maps. Give numbers, or lists of them.")
     return array, []

@@ -12,6 +12,7 @@ import pyarrow as pa
 from tensorbind.arrow import loaded
 from tensorbind.arrow.columns import Columns
 from tensorbind.arrow.options import BatchOptions
+from tensorbind.arrow.rows import bytes_of, null_rows, rows_of
 from tensorbind.config import Config
 from tensorbind.dtypes import Array
 from tensorbind.errors import ArgumentError, ConfigError, RunError
@@ -35,6 +36,8 @@ class BatchPredictor:
     - `nulls`: whether a row with a null input gets null outputs, or is an error.
     - `batch_size`: the most rows in one run. By default 4,096, or fewer if they pass 4 MiB.
     """
+
+    _version: str | None = None
 
     def __init__(
         self,
@@ -84,15 +87,19 @@ class BatchPredictor:
                 f"Expected a pyarrow.Schema, not {reprlib.repr(schema)}. For a Spark DataFrame, use "
                 "pyspark.sql.pandas.types.to_arrow_schema(frame.schema)."
             )
-        with self._columns(schema) as columns:
+        with self._columns(loaded.Job(self._config, self._version), schema) as columns:
             return _extended(schema, columns, [columns.declared_type(spec) for spec, _ in columns.outputs])
 
     def __repr__(self) -> str:
         return f"BatchPredictor({self._config!r})"
 
+    def __getstate__(self) -> dict[str, Any]:
+        # The tasks of a job are copies of one pickle, so that is where the job's version is fixed.
+        return vars(self) | {"_version": self._version or loaded.current_version(self._config)}
+
     @contextmanager
-    def _columns(self, schema: pa.Schema) -> Iterator[Columns]:
-        with loaded.borrowed(self._config) as predictor:
+    def _columns(self, job: loaded.Job, schema: pa.Schema) -> Iterator[Columns]:
+        with job.borrowed() as predictor:
             columns = Columns(self._options, predictor, schema)
             try:
                 yield columns
@@ -100,31 +107,60 @@ class BatchPredictor:
                 columns.release()
 
     def _results(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        seen = 0
+        seen, job = 0, loaded.Job(self._config, self._version)
+        kinds: list[pa.DataType] | None = None
+        # Rows that are all null take their type from a run, if the model does not declare it.
+        waiting: list[tuple[pa.RecordBatch, Columns]] = []
         for batch in batches:
             if not isinstance(batch, pa.RecordBatch):
                 raise _not_batches(batch)
-            with self._columns(batch.schema) as columns:
-                size = self._rows_per_run(batch, columns)
-                for start in range(0, len(batch), size):
-                    piece = batch.slice(start, size)
-                    new = self._new_columns(piece, columns, seen + start)
-                    schema = _extended(batch.schema, columns, [array.type for array in new])
-                    yield pa.RecordBatch.from_arrays([*map(piece.column, columns.kept), *new], schema=schema)
+            with self._columns(job, batch.schema) as columns:
+                for piece, new in self._runs(batch, columns, seen):
+                    if new is not None:
+                        kinds = [array.type for array in new]
+                    elif kinds is None and all(spec.shape for spec, _ in columns.outputs):
+                        kinds = [columns.declared_type(spec) for spec, _ in columns.outputs]
+                    if new is None:
+                        waiting.append((piece, columns))
+                    while waiting and kinds is not None:
+                        yield _with_nulls(*waiting.pop(0), kinds)
+                    if new is not None:
+                        yield _with_columns(piece, columns, new)
             seen += len(batch)
+        for piece, columns in waiting:
+            yield _with_nulls(piece, columns, [pa.null()] * len(columns.outputs))
+
+    def _runs(
+        self, batch: pa.RecordBatch, columns: Columns, first_row: int
+    ) -> Iterator[tuple[pa.RecordBatch, list[pa.Array] | None]]:
+        """Pieces of `batch`, each with its new columns."""
+        size = self._rows_per_run(batch, columns)
+        for start in range(0, len(batch), size):
+            piece = batch.slice(start, size)
+            if columns.joins or len(piece) == 1:
+                yield piece, self._new_columns(piece, columns, first_row + start)
+                continue
+            rows = [
+                self._new_columns(piece.slice(at, 1), columns, first_row + start + at)
+                for at in range(len(piece))
+            ]
+            nulls = [pa.nulls(1, array.type) for array in next(filter(None, rows), [])]
+            parts = zip(*(row or nulls for row in rows), strict=True)
+            yield piece, list(map(pa.concat_arrays, parts)) or None
 
     def _rows_per_run(self, batch: pa.RecordBatch, columns: Columns) -> int:
         if size := columns.fixed_rows or self._options.batch_size:
             return size
-        nbytes = sum(batch.column(column).nbytes for _, column in columns.inputs)
+        nbytes = sum(bytes_of(batch.column(column)) for _, column in columns.inputs)
         return int(min(max(_MOST_INPUT_BYTES * len(batch) // max(nbytes, 1), 1), _MOST_ROWS))
 
-    def _new_columns(self, batch: pa.RecordBatch, columns: Columns, first_row: int) -> list[pa.Array]:
+    def _new_columns(self, batch: pa.RecordBatch, columns: Columns, first_row: int) -> list[pa.Array] | None:
+        """None if every row is null, so that nothing runs."""
         count, missing = len(batch), np.zeros(len(batch), bool)
         batch = batch.select(list({column: None for _, column in columns.inputs}))
         for name, column in zip(batch.schema.names, batch.columns, strict=True):
-            if column.null_count:
-                missing |= column.is_null().to_numpy(zero_copy_only=False)
+            if (nulls := null_rows(column)) is not None:
+                missing |= nulls
                 if self._options.nulls == "error":
                     raise ArgumentError(
                         f"Column {name!r} is null in row {first_row + missing.argmax()}. Drop such rows, or "
@@ -132,12 +168,12 @@ class BatchPredictor:
                     )
         present = np.flatnonzero(~missing)
         if not len(present):
-            return [pa.nulls(count, columns.declared_type(spec)) for spec, _ in columns.outputs]
+            return None
         # A model with a fixed batch gets repeated rows to fill it.
         rows = np.resize(present, columns.fixed_rows or len(present))
         whole = len(present) == len(rows) == count
         try:
-            results = columns.run(batch if whole else batch.take(rows))
+            results = columns.run(batch if whole else rows_of(batch, rows))
         except (ArgumentError, RunError) as error:
             if first_row or len(present) < count:
                 raise _with_real_row(error, first_row, rows, batch.schema) from error
@@ -160,9 +196,18 @@ def _with_real_row(error: Exception, first_row: int, rows: Array, schema: pa.Sch
     return type(error)(f"Row {first_row + rows[named[0]]}{named[1]}")
 
 
+def _with_columns(batch: pa.RecordBatch, columns: Columns, new: list[pa.Array]) -> pa.RecordBatch:
+    schema = _extended(batch.schema, columns, [array.type for array in new])
+    return pa.RecordBatch.from_arrays([*map(batch.column, columns.kept), *new], schema=schema)
+
+
+def _with_nulls(batch: pa.RecordBatch, columns: Columns, kinds: list[pa.DataType]) -> pa.RecordBatch:
+    return _with_columns(batch, columns, [pa.nulls(len(batch), kind) for kind in kinds])
+
+
 def _extended(schema: pa.Schema, columns: Columns, kinds: list[pa.DataType]) -> pa.Schema:
     new = [pa.field(column, kind) for (_, column), kind in zip(columns.outputs, kinds, strict=True)]
-    return pa.schema([*map(schema.field, columns.kept), *new])
+    return pa.schema([*map(schema.field, columns.kept), *new], schema.metadata)
 
 
 def _not_batches(data: object) -> ArgumentError:

@@ -1,7 +1,10 @@
 """Match a record batch's columns to a model's inputs, and its outputs to new columns."""
 
+import logging
 import math
+from collections.abc import Hashable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pyarrow as pa
@@ -10,9 +13,15 @@ from tensorbind.arrow.arrays import arrow_type, depth_of, pack, unpack
 from tensorbind.arrow.options import BatchOptions
 from tensorbind.dtypes import Array, DataType
 from tensorbind.errors import ConfigError, ShapeError, UnknownNameError, suggestion
+from tensorbind.graph.analysis.rows import UNREADABLE, Rows
 from tensorbind.graph.specs import TensorSpec
 from tensorbind.predictor import Predictor
+from tensorbind.predictor.predictor import session_of
 from tensorbind.ragged.pooling import pool, pooled_type
+from tensorbind.runtime.session import Session
+
+_logger = logging.getLogger("tensorbind")
+_obstacles = WeakKeyDictionary[Session, dict[Hashable, str | None]]()
 
 
 class Columns:
@@ -69,6 +78,18 @@ class Columns:
             spec.shape[0] for spec, column in self.inputs if spec.shape and not self._levels(spec, column)
         ]
         return next((size for size in sizes if isinstance(size, int)), None)
+
+    @property
+    def joins(self) -> bool:
+        """Whether rows may share a run. The first call for a model and its columns reads the graph."""
+        session = session_of(self._predictor)
+        key = tuple(tuple(spec.name for spec, _ in side) for side in (self.inputs, self.outputs))
+        known = _obstacles.setdefault(session, {})
+        if key not in known:
+            known[key] = _row_obstacle(session, *key)
+            if known[key] and self._options.batch_size != 1:
+                _logger.warning("Each row runs alone, because %s.", known[key])
+        return known[key] is None
 
     def run(self, batch: pa.RecordBatch) -> list[pa.Array]:
         """The new columns, over the predictor's results. The batch has rows, and no null in an input."""
@@ -140,15 +161,14 @@ class Columns:
         most = depth + 1 - spec.ragged
         rank = most if spec.shape is None else min(max(len(spec.shape), 1), most)
         values, lod = unpack(column, subject, rank=rank, allow_copy=True)
-        # A table stores a picture as one flat list, and a single feature as a plain column.
         axes: list[Any] = (spec.shape or [])[1:]
-        fixed = all(isinstance(size, int) for size in axes)
-        if (
-            axes
-            and fixed
-            and (not len(values) or (rank <= len(axes) and values[0:1].size == math.prod(axes)))
-        ):
-            values = values.reshape(len(values), *axes)
+        if axes and all(isinstance(size, int) for size in axes):
+            # A table stores a picture as one flat list, and a single feature as a plain column. Any other
+            # shape is the column's own word, and may differ from the model's only by axes of 1.
+            stated, wanted = ([size for size in shape if size != 1] for shape in (values.shape[1:], axes))
+            is_flat = rank <= 2 and math.prod(stated) == math.prod(axes)
+            if not len(values) or (rank <= len(axes) and (is_flat or stated == wanted)):
+                values = values.reshape(len(values), *axes)
         return values, lod
 
     def _write(self, spec: TensorSpec, rows: int) -> pa.Array:
@@ -169,6 +189,15 @@ class Columns:
             )
         # Spark reads no fixed-size lists.
         return pack(values, lod, subject, fixed_size=False, allow_copy=True)
+
+
+def _row_obstacle(session: Session, inputs: tuple[str, ...], outputs: tuple[str, ...]) -> str | None:
+    if (ragged := session.config.ragged) is not None:
+        # For a padded model, the predictor decides which sequences share a run.
+        return "the model takes packed data, and may not keep its sequences apart" if ragged.offsets else None
+    if session.graph is None:
+        return UNREADABLE
+    return Rows(session.graph, dict.fromkeys(inputs, 0)).obstacle(dict.fromkeys(outputs, 0))
 
 
 def _check_known(names: list[str], known: list[str], problem: str) -> None:

@@ -63,11 +63,6 @@ class Job:
         return version, Dispatcher([create_predictor(_with_worker_threads(config))], 1, grows=True)
 
 
-def borrowed(config: Config) -> Lease:
-    """A lease on the model as its files are now."""
-    return Job(config).borrowed()
-
-
 def _with_worker_threads(config: Config) -> Config:
     """Spark and Dask tell each worker its share of the cores in OMP_NUM_THREADS."""
     share = os.environ.get("OMP_NUM_THREADS", "")

@@ -113,7 +113,7 @@ class Facts:
         return dict(zip(axes, zip(starts, ends, steps, strict=True), strict=True))
 
     def windows(self, node: onnx.NodeProto) -> list[Window]:
-        """One for each axis after the channels. Raises LookupError if the kernel's size is not fixed."""
+        """One for each axis after the channels. Raises LookupError if they cannot be known."""
         attributes = attributes_of(node)
         kernel = (
             attributes.get("kernel_shape") or self.dims[node.input[3 if "QLinear" in node.op_type else 1]][2:]
@@ -124,6 +124,8 @@ class Facts:
         dilations, strides = (attributes.get(name) or [1] * count for name in ("dilations", "strides"))
         spans = [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=True)]
         pads = (mode == b"NOTSET" and attributes.get("pads")) or [0] * 2 * count
+        if mode.startswith(b"SAME") and max(dilations) > 1:  # The kernels pad less than ONNX says.
+            raise LookupError(node.name)
         if mode.startswith(b"SAME"):  # With a stride above 1 these are the most that it pads.
             less, more = [(span - 1) // 2 for span in spans], [span // 2 for span in spans]
             pads = less + more if mode == b"SAME_UPPER" else more + less

@@ -26,7 +26,10 @@ _PATHS_TO_TENSORS = _PATHS_TO_NODES | {
     "sparse": {1: "tensor", 2: "tensor"},
 }
 _NODE_INPUT, _NODE_OPERATOR = 1, 4
-_DIMS, _TYPE, _NAME, _RAW_DATA, _EXTERNAL_DATA, _DATA_LOCATION = 1, 2, 8, 9, 13, 14
+_DIMS, _TYPE, _FLOAT_DATA, _NAME, _RAW_DATA, _EXTERNAL_DATA, _DATA_LOCATION = 1, 2, 4, 8, 9, 13, 14
+OWN_FILE = "/"
+"""The location of a tensor that lies in the model's own bytes. No model that loads has an absolute one."""
+_LARGEST_KEPT = 1024
 # How the key of a tensor's `location` entry is encoded. Without it, nothing need be walked.
 _LOCATION_KEY = b"\n\x08location"
 _DTYPES = {dtype.value: dtype for dtype in DataType if dtype is not DataType.STRING}
@@ -125,6 +128,34 @@ def with_tensors_inside(data: bytes, read: Callable[[ExternalTensor], bytes]) ->
         return result
 
     return b"".join(pieces("model", 0, len(data))) if external_tensors(data) else data
+
+
+def without_weights(data: Contents) -> bytes:
+    """A small copy of the model, whose large tensors are external: in OWN_FILE, which is `data`."""
+
+    def pieces(message: str, *extent: int) -> list[bytes]:
+        fields, result, last = list(_fields(data, *extent)), [], []
+        is_float = message == "tensor" and any(
+            number == _TYPE and varint(data, start)[0] == DataType.FLOAT32.value
+            for number, _, _, start, _ in fields
+        )
+        numbers = [field[0] for field in fields]
+        for number, kind, head, start, end in fields:
+            if kind != _SIZED or end - start <= _LARGEST_KEPT:
+                result.append(data[head:end])
+            elif message != "tensor":
+                inner = _PATHS_TO_TENSORS[message].get(number)
+                result += _field(number, pieces(inner, start, end)) if inner else [data[head:end]]
+            elif (number == _RAW_DATA or (number == _FLOAT_DATA and is_float)) and numbers.count(number) == 1:
+                entries = {"location": OWN_FILE, "offset": str(start), "length": str(end - start)}
+                for key, value in entries.items():
+                    result += _field(_EXTERNAL_DATA, _field(1, [key.encode()]) + _field(2, [value.encode()]))
+                last = [bytes([_DATA_LOCATION << 3, 1])]  # So that it overrides one that the tensor has.
+            else:
+                result.append(data[head:end])
+        return result + last
+
+    return b"".join(pieces("model", 0, len(data)))
 
 
 def _if_external(data: Contents, *extent: int, in_main_graph: bool) -> ExternalTensor | None:

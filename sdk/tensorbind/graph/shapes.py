@@ -250,7 +250,10 @@ class GraphShapes(Facts):
         if op in ("Resize", "Upsample"):
             return self._resized(node, dims)
         if op in family.WINDOWS and guess:
-            windows = zip(dims[2:], self.windows(node), guess[2:], strict=True)
+            try:
+                windows = zip(dims[2:], self.windows(node), guess[2:], strict=True)
+            except LookupError:
+                return [*guess[:2], *[None] * len(dims[2:])]
             return [
                 *guess[:2],
                 *(dim + w.before + w.after - w.span + 1 if w.stride == 1 else n for dim, w, n in windows),

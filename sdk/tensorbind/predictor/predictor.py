@@ -334,6 +334,11 @@ def reset_for_reuse(predictor: Predictor) -> None:
     predictor._guarded(predictor._slots.reset)
 
 
+def session_of(predictor: Predictor) -> Session:
+    """The loaded model, for the layers above."""
+    return predictor._session()
+
+
 def create_predictor(config: ConfigLike, *, stream: Any = None) -> Predictor:
     """Load a model from a Config, a Config file, an ONNX file or its bytes.
 

@@ -8,11 +8,12 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from tensorbind.config import Config
-from tensorbind.errors import DeviceError, GraphCaptureError
-from tensorbind.graph.outline import may_be_random
+from tensorbind.errors import DeviceError, GraphCaptureError, ModelError
+from tensorbind.graph.outline import is_ort_format, may_be_random, without_weights
 from tensorbind.graph.specs import spec_of
 from tensorbind.memory.cuda.allocator import trim_caches
 from tensorbind.memory.cuda.stream import Stream
@@ -31,6 +32,9 @@ from tensorbind.runtime.engine import (
     prepare_cuda,
 )
 from tensorbind.runtime.failures import run_failure
+
+if TYPE_CHECKING:
+    import onnx
 
 _logger = logging.getLogger("tensorbind")
 
@@ -60,6 +64,18 @@ class Session:
     def is_current(self) -> bool:
         """Whether the model's files are still those that were loaded."""
         return model_version.stamps(self.config) == self.version
+
+    @cached_property
+    def graph(self) -> "onnx.ModelProto | None":
+        """The model without its weights. None if it is no ONNX file, or has changed since it was loaded."""
+        from tensorbind.graph.reading import read_model  # It imports onnx, which is slow.
+
+        try:
+            with contents(self.config.model) as data:
+                graph = None if is_ort_format(data) else read_model(without_weights(data))
+        except (OSError, ModelError, RecursionError):
+            return None
+        return graph if self.is_current() else None
 
     def loaded_again(self) -> "Session":
         """Another load of the same model. If the files no longer hold that model, it is this one."""

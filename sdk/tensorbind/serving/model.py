@@ -10,6 +10,7 @@ from time import perf_counter_ns
 from typing import Any
 
 from tensorbind.pool.pool import MAX_QUEUE, PredictorPool
+from tensorbind.predictor.predictor import session_of
 from tensorbind.serving.budget import Claim
 from tensorbind.serving.failures import RequestError, Status
 from tensorbind.serving.interface import Interface
@@ -54,9 +55,8 @@ class ServedModel:
         resources.callback(pool.close, 0)
         with pool.acquire() as predictor:
             self._interface = interface = Interface(predictor, plan)
-        facts = graph_facts.examine(
-            plan.config.model, [p.name for p in interface.outputs.values() if not p.lod_of]
-        )
+            graph = session_of(predictor).graph
+        facts = graph_facts.examine(graph, [p.name for p in interface.outputs.values() if not p.lod_of])
         inline = None
         on_cpu = not any(pool.for_each(lambda member: member.place().is_cuda))
         if facts.steady_cost and on_cpu and not (interface.is_stateful or interface.is_ragged):

@@ -12,7 +12,7 @@ from tensorbind.graph.reading import required_inputs
 from tensorbind.graph.shapes import GraphShapes
 from tensorbind.graph.walking import all_nodes
 
-UNREADABLE = "its graph cannot be read, as it is not in the ONNX format"
+UNREADABLE = "its graph cannot be read, as the file is not in the ONNX format or has changed"
 
 
 class Rows:

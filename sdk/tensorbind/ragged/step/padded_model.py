@@ -7,12 +7,12 @@ from typing import Any, Protocol, TypeAlias
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import onnx
 
-from tensorbind.config import Config, Ragged
+from tensorbind.config import Ragged
 from tensorbind.dtypes import Array
 from tensorbind.errors import RunCancelledError, RunError
 from tensorbind.graph.outline import RANDOM_OPERATORS
-from tensorbind.graph.reading import read_model
 from tensorbind.graph.walking import all_nodes
 from tensorbind.memory.cuda.stream import Stream
 from tensorbind.place import Place
@@ -36,10 +36,12 @@ RunModel: TypeAlias = Callable[[dict[str, Any]], Mapping[str, Any]]
 class Loaded(Protocol):
     """The loaded model, which a predictor shares with its clones."""
 
-    config: Config
     place: Place
     threads: int
     may_run_twice: bool
+
+    @property
+    def graph(self) -> onnx.ModelProto | None: ...
 
     def run_arrays(self, feeds: dict[str, Array]) -> Mapping[str, Any]: ...
 
@@ -91,7 +93,7 @@ class PaddedModel:
         counts: Counter[str],
     ) -> PaddedLayout:
         """The layout with all that the graph and a few runs tell."""
-        ragged, model = self._ragged, read_model(loaded.config.model)
+        ragged, model = self._ragged, loaded.graph
         layout = fit(ragged, inputs, outputs)
         self._padder = Padder(ragged, layout, loaded.place, counts)
         # A run at load would use up a seeded model's first numbers.
@@ -132,8 +134,8 @@ class PaddedModel:
         if len(wanted):
             alone = self._beyond_the_trial(batch) if self._layout.rests_on_trial else []
             groups = list(self._planner.plan(batch.lengths, np.setdiff1d(wanted, alone) if alone else wanted))
-            widths = (self._layout.least_widths(batch.lengths[index]) for index in alone)
-            return groups + list(map(self._planner.group, np.array(alone)[:, None], widths))
+            least = (self._layout.least_widths(batch.lengths[index]) for index in alone)
+            return groups + list(map(self._planner.group, np.array(alone)[:, None], least))
         # Only a run tells the shape of a row, and many models refuse a length of zero.
         widths = tuple(width or 1 for width in self._layout.least_widths(batch.lengths[0]))
         return [self._planner.group(np.arange(1), widths)]

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+
+import onnx
 
 from tensorbind.graph.analysis.rows import UNREADABLE, Rows
-from tensorbind.graph.reading import read_model
 from tensorbind.graph.walking import names
 
 _SIZED_BY_VALUES = names(
@@ -25,9 +25,8 @@ class GraphFacts:
     """The outputs whose first axis is not known to be the batch."""
 
 
-def examine(source: Path | bytes, outputs: Sequence[str]) -> GraphFacts:
-    """Read the graph, without its external weights. `outputs` are those that clients can get."""
-    model = read_model(source)
+def examine(model: onnx.ModelProto | None, outputs: Sequence[str]) -> GraphFacts:
+    """`outputs` are those that clients can get."""
     if model is None:
         return GraphFacts(UNREADABLE, uncounted=tuple(outputs))
     nodes, rows = model.graph.node, Rows(model)
