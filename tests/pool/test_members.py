@@ -168,7 +168,7 @@ def test_an_input_that_was_never_run_is_not_held_against_its_thread():
         assert pool.predict(x(1))["y"] == [2]
 
 
-def test_a_member_that_its_user_closed_is_replaced():
+def test_closing_a_lent_predictor_leaves_its_member_open():
     with tb.PredictorPool(DOUBLE, 1) as pool:
         pool.submit_call(tb.Predictor.close).result()
         assert pool.retrieve(0).predict(x(1))["y"] == [2]

@@ -91,7 +91,7 @@ def test_state_from_a_later_release_is_refused(monkeypatch):
 
 def test_a_failed_run_and_a_warm_up_leave_the_state(summing):
     add(summing, rows=2)
-    with pytest.raises(tb.RunError):
+    with pytest.raises(tb.ShapeError):
         add(summing, rows=3)
     summing.warmup()
     summing.try_shrink_memory()
@@ -191,3 +191,22 @@ MIXED = model("""(float[2] a, int64[2] i, float[3] b, float[?, ?] open)
 def test_a_pair_that_cannot_work_fails_at_load(state, message):
     with pytest.raises(tb.ConfigError, match=message):
         predictor(MIXED, state=state)
+
+
+@pytest.mark.parametrize(("first", "then"), [(3, 1), (1, 3), (3, 2)])
+@pytest.mark.parametrize("form", ["named", "unnamed", "stated", "restored", "batch second"])
+def test_state_is_not_broadcast_when_the_batch_changes(device, form, first, then):
+    text = {"unnamed": SUM.replace("batch", "?"), "batch second": SUM.replace("batch, 2", "2, batch")}
+    pair = tb.State(input="h", shape=[first, 2]) if form == "stated" else "h"
+    p = predictor(text.get(form, SUM), device, state={"next": pair})
+
+    def step(rows):
+        return p.predict({"x": np.ones((2, rows) if form == "batch second" else (rows, 2))})["next"][0, 0]
+
+    p.set_state({"h": np.ones((first, 2))}) if form == "restored" else step(first)
+    with pytest.raises(tb.ShapeError, match=r"State input 'h'.*reset_state\(\)"):
+        step(then)
+    assert step(first) == 2
+    if form != "stated":
+        p.reset_state()
+        assert step(then) == 1

@@ -7,7 +7,8 @@ input is shared and its output viewed. Sharing goes round five arrays. "Bound on
 and calls `run_with_iobinding`; "usual recipe" binds afresh and copies out on each call. Unseen shapes come
 in random order, on a model that was just loaded and has run on a larger one. The real models' shapes come
 from a seeded list; the sides take turns every few shapes, and each shape's time is its median over the
-passes. Memory is the process's resident set.
+passes. Memory is the process's resident set. The rows on growth compare 1,000 outputs, pieces of state or
+views with 100: loading and three runs for the first two, and for views taking them all and ending them.
 """
 
 import itertools
@@ -34,7 +35,7 @@ rng = np.random.default_rng(0)
 
 def run(report: Report) -> None:
     small = _tiny_model, _other_loops, _unseen_shapes
-    for measure in *small, _large_tensor, _changing_shapes, _flat_memory, _import_time:
+    for measure in *small, _large_tensor, _changing_shapes, _growth, _flat_memory, _import_time:
         measure(report)
 
 
@@ -258,6 +259,53 @@ def _compare_on(report: Report, work: str, path: Path, feeds: list[Feed], turn: 
     ratio = seconds["tensorbind"] / seconds["session.run"]
     readings = scaled(seconds, "ms")
     report.add(work, "time over session.run's", ratio, at_most=1.02, unit="ms", readings=readings)
+
+
+def _many_outputs(count: int) -> Callable[[], None]:
+    outputs = ", ".join(f"float[?] y{i}" for i in range(count))
+    nodes = " ".join(f"y{i} = Expand(v{i}, size)" for i in range(count))
+    weights = {f"v{i}": np.float32([i]) for i in range(count)}
+    config = tb.Config(model(f"(int64[1] size) => ({outputs}) {{ {nodes} }}", **weights), threads=1)
+
+    def work() -> None:
+        with tb.create_predictor(config) as predictor:
+            for size in range(66_000, 66_003):
+                predictor.run({"size": [size]})
+
+    return work
+
+
+def _much_state(count: int) -> Callable[[], None]:
+    inputs, outputs = (", ".join(f"float[n, 4] {side}{i}" for i in range(count)) for side in "hy")
+    nodes = " ".join(f"y{i} = Add(h{i}, x)" for i in range(count))
+    source = model(f"(float[n, 4] x, {inputs}) => ({outputs}) {{ {nodes} }}")
+    config = tb.Config(source, threads=1, state={f"y{i}": f"h{i}" for i in range(count)})
+
+    def work() -> None:
+        with tb.create_predictor(config) as predictor:
+            for _ in range(3):
+                predictor.predict({"x": np.ones((2, 4), np.float32)})
+                predictor.set_state(predictor.get_state())
+
+    return work
+
+
+def _many_views(count: int) -> Callable[[], None]:
+    x = tb.create_predictor(NEGATE).get_input_handle("x")
+
+    def work() -> None:
+        x.reshape([2, 2])
+        _views = [x.mutable_data() for _ in range(count)]
+        x.unset()
+
+    return work
+
+
+def _growth(report: Report) -> None:
+    for what, job in ("outputs", _many_outputs), ("pieces of state", _much_state), ("views", _many_views):
+        seconds = in_turns({"1,000": job(1000), "100": job(100)}, rounds=7)
+        ratio, readings = seconds["1,000"] / seconds["100"], scaled(seconds, "ms")
+        report.add(f"Ten times the {what}", "growth of time", ratio, at_most=12, unit="ms", readings=readings)
 
 
 def _flat_memory(report: Report) -> None:

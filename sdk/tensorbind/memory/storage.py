@@ -36,6 +36,7 @@ class Storage:
         "capacity",
         "external_users",
         "fences",
+        "is_state",
         "owner",
         "pin",
         "place",
@@ -51,6 +52,8 @@ class Storage:
         self.place = place
         self.owner = owner
         self.readonly = readonly
+        # See Note [Exports].
+        self.is_state = False
         self.pin: object = None
         self._bytes: Array | None = None
         # See Note [Ordering].
@@ -61,15 +64,18 @@ class Storage:
         self.windows: weakref.WeakSet[object] | None = weakref.WeakSet() if place.kind == "pinned" else None
 
     @classmethod
-    def allocate(cls, nbytes: int, place: Place = CPU) -> "Storage":
-        """New, uninitialised memory. Even an empty Storage has an address, which onnxruntime insists on."""
+    def allocate(cls, nbytes: int, place: Place = CPU, *, clean: bool = False) -> "Storage":
+        """New, uninitialised memory, or on the CPU with `clean` zeros.
+
+        Even an empty Storage has an address, which onnxruntime insists on.
+        """
         if place.kind != "cpu":
             block = allocator_for(place).allocate(nbytes)
             storage = cls(block.address, block.size, place, block)
             storage.fences = block.fences
             return storage
         try:
-            memory = np.empty(nbytes + _HOST_ALIGNMENT, np.uint8)
+            memory = (np.zeros if clean else np.empty)(nbytes + _HOST_ALIGNMENT, np.uint8)
         except MemoryError:
             raise OutOfMemoryError(
                 f"Out of host memory: {nbytes:,} bytes were asked for. Use a smaller shape."
@@ -104,7 +110,8 @@ class Storage:
 
     def track_holders(self) -> None:
         """Make `is_held` work from now on. On the host the pin is an array, so its views hold it for free."""
-        self.pin = self._window((self.owner,), writable=False) if self.place.kind == "cpu" else object()
+        on_host = self.place.kind == "cpu"
+        self.pin = _window((self.owner,), self.address, self.capacity, False) if on_host else object()
 
     def wait(self) -> None:
         """Block until no queued work uses the bytes, be it ours or another library's."""
@@ -122,20 +129,25 @@ class Storage:
     def private_bytes(self) -> Array:
         """Like `as_bytes`, but kept for the next call and not counted as a holder. It must never escape."""
         if self._bytes is None:
-            self._bytes = self._window((self.owner,), writable=True)
+            self._bytes = _window((self.owner,), self.address, self.capacity, not self.readonly)
         return self._bytes
 
-    def as_bytes(self, *, writable: bool = True, holder: object = None) -> Array:
-        """The bytes as a uint8 array that holds this Storage, and `holder`. No copy, no wait."""
-        if not writable and holder is None and type(self.pin) is np.ndarray:
-            return self.pin
-        array = self._window((self, self.pin, holder), writable=writable)
+    def as_bytes(
+        self, start: int = 0, size: int | None = None, *, writable: bool = True, holder: object = None
+    ) -> Array:
+        """Some of the bytes, as a uint8 array that holds this Storage, and `holder`. No copy, no wait.
+
+        Its `base` leads to no other bytes, which in a reused buffer are those of earlier runs.
+        """
+        size = self.capacity - start if size is None else size
+        array = _window((self, self.pin, holder), self.address + start, size, writable and not self.readonly)
         if self.windows is not None:
             self.windows.add(array.base)
         return array
 
-    def _window(self, holder: object, *, writable: bool) -> Array:
-        return np.asarray(_Window(holder, self.address, self.capacity, writable and not self.readonly))
+    def holders(self) -> int:
+        """How many objects hold a buffer that has a pin, counted as `is_held` does. See Note [Holding]."""
+        return getrefcount(self.pin) - 2
 
 
 def is_held(storages: Iterable[Storage]) -> bool:
@@ -153,6 +165,10 @@ def address_of(array: Array) -> int:
         return _addressof(_from_buffer(array))
     except (TypeError, ValueError, BufferError):
         return int(array.ctypes.data)
+
+
+def _window(holder: object, address: int, size: int, writable: bool) -> Array:
+    return np.asarray(_Window(holder, address, size, writable))
 
 
 class _Window:

@@ -12,6 +12,7 @@ from tensorbind.pool.dispatcher import Dispatcher
 from tensorbind.pool.request_queue import Request
 from tensorbind.pool.worker import Worker
 from tensorbind.predictor import Predictor
+from tensorbind.predictor.loan import end_loan, lend
 
 # The thread alone does not tell the holder: web frameworks enter a block on a thread, which then goes on to
 # other requests in other contexts. The block may end in another context too, so the variable is never reset.
@@ -44,6 +45,7 @@ class Lease(Request):
     is_lease = True
     thread = 0
     watch: Any = None
+    _lent: Predictor | None = None
     __exit__ = _SureExit()
 
     def __init__(self, dispatcher: Dispatcher, wait: float | None = None, owner: object = None) -> None:
@@ -55,7 +57,9 @@ class Lease(Request):
 
     def __enter__(self) -> Predictor:
         try:
-            return self.take(recorded=True).ready()
+            worker = self.take(recorded=True)
+            # With no pool behind it the block is our own code, which keeps no handle.
+            return worker.ready() if self._owner is None else self.predictor()
         except BaseException:
             self.end()
             raise
@@ -81,13 +85,20 @@ class Lease(Request):
         await self._dispatcher.wait_async(self, self._wait)
         return self._granted()
 
+    def predictor(self) -> Predictor:
+        """The caller's own predictor over the worker that was taken. It raises once the lease has ended."""
+        self._lent = lend(self.worker.ready())
+        return self._lent
+
     def end(self) -> None:
         """Give the worker back, or stop waiting for one."""
         if self.thread and not self._has_ended:
+            if self._lent is not None:
+                end_loan(self._lent)
             self._dispatcher.end(self)
             # A context may keep this lease for long, and must not keep the model with it. And an interrupt
             # inside the watch's callback would be lost, so that is called only where it is needed.
-            self._has_ended, self.watch = True, None
+            self._has_ended, self.watch, self._lent = True, None, None
             del self._dispatcher, self._owner
 
     def fail(self, error: BaseException) -> None:

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, asynccontextmanager
+from functools import partial
 from typing import Any, NoReturn, Self, TypeAlias, TypeVar
 
 from tensorbind.config.base import brief
@@ -19,7 +20,7 @@ from tensorbind.pool.lease import Lease, check_can_wait
 from tensorbind.pool.plan import plan, whole_number
 from tensorbind.pool.snapshot import snapshot
 from tensorbind.pool.work_item import WorkItem
-from tensorbind.pool.worker import Prediction, Worker
+from tensorbind.pool.worker import Prediction, call_on_loan
 from tensorbind.predictor import Predictor
 from tensorbind.predictor.predictor import ConfigLike, as_config
 
@@ -85,7 +86,8 @@ class PredictorPool:
     def acquire(self, *, wait: float | None = None) -> AbstractContextManager[Predictor]:
         """Have a member to yourself for a `with` block. It starts with no inputs set and fresh state.
 
-        It blocks until one is free, or raises QueueFullError after `wait` seconds.
+        It blocks until one is free, or raises QueueFullError after `wait` seconds. After the block the
+        predictor and its handles raise ClosedError, and results that you hold stay valid.
         """
         return Lease(self._dispatcher, self._patience(wait), owner=self)
 
@@ -114,7 +116,8 @@ class PredictorPool:
     def predict(self, inputs: Inputs, *, wait: float | None = None, timeout: float | None = None) -> Outputs:
         """`Predictor.predict` on a free member, in the calling thread. One copy in; it blocks."""
         prediction = self._prediction(inputs, timeout, copy=False)
-        return self._with_members(1, wait, lambda workers: workers[0].perform(prediction))
+        results: Outputs = self._with_members(1, wait, lambda leases: leases[0].worker.perform(prediction))
+        return results
 
     def map(
         self,
@@ -149,8 +152,8 @@ class PredictorPool:
         """
         check_can_wait(self._dispatcher, needed=len(self))
 
-        def call_on_each(workers: list[Worker]) -> list[T]:
-            return [function(predictor) for predictor in [worker.ready() for worker in workers]]
+        def call_on_each(leases: list[Lease]) -> list[T]:
+            return [function(predictor) for predictor in [lease.predictor() for lease in leases]]
 
         with self._gathering:
             return self._with_members(len(self), None, call_on_each, recorded=True)
@@ -197,7 +200,8 @@ class PredictorPool:
         """`acquire` for `async with`. Use the predictor's `run_async` to keep the loop free."""
         lease = Lease(self._dispatcher, _seconds("wait", wait))
         try:
-            yield (await lease.take_async()).ready()
+            await lease.take_async()
+            yield lease.predictor()
             lease.end()
         except BaseException:  # Also for an interrupt inside the first `end`.
             lease.end()
@@ -238,11 +242,13 @@ class PredictorPool:
         return f"<PredictorPool size={len(self)} threads={self.threads()} devices={devices} {status}>"
 
     def _with_members(
-        self, count: int, wait: float | None, use: Callable[[list[Worker]], T], *, recorded: bool = False
+        self, count: int, wait: float | None, use: Callable[[list[Lease]], T], *, recorded: bool = False
     ) -> T:
         leases = [Lease(self._dispatcher, self._patience(wait)) for _ in range(count)]
         try:
-            result = use([lease.take(recorded=recorded) for lease in leases])
+            for lease in leases:
+                lease.take(recorded=recorded)
+            result = use(leases)
             for lease in leases:
                 lease.end()
         except BaseException:  # Also for an interrupt inside the first `end`.
@@ -254,7 +260,8 @@ class PredictorPool:
     def _work_item(self, function: Callable[[Predictor], T]) -> WorkItem[T]:
         if not callable(function):
             raise ArgumentError(f"Expected a function of a predictor, but got {brief(function)}.")
-        return WorkItem(self._dispatcher, function, owner=self)
+        work: Any = function if isinstance(function, Prediction) else partial(call_on_loan, function)
+        return WorkItem(self._dispatcher, work, owner=self)
 
     def _check_admitted(self, item: WorkItem[Any]) -> None:
         """Raise unless the item got into the queue, if only at the last moment."""

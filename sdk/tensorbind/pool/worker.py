@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from tensorbind.errors import ClosedError, ConcurrentUseError, UsageError
 from tensorbind.pool.request_queue import Request
-from tensorbind.predictor import Predictor, create_predictor
-from tensorbind.predictor.predictor import reset_for_reuse
+from tensorbind.predictor import Predictor
+from tensorbind.predictor.loan import end_loan, lend, reset_for_reuse
 from tensorbind.process import start_daemon
 
 T = TypeVar("T")
@@ -27,6 +27,18 @@ class Prediction:
 
     def __call__(self, predictor: Predictor) -> dict[str, Any]:
         return predictor.predict(self.inputs, timeout=self.timeout)
+
+
+def call_on_loan(function: Callable[[Predictor], T], member: Predictor) -> T:
+    """A caller's `function`, on a predictor that is its own until it returns."""
+    lent = lend(member)
+    try:
+        result = function(lent)
+        end_loan(lent)
+    except BaseException:  # Also for an interrupt inside the first `end_loan`.
+        end_loan(lent)
+        raise
+    return result
 
 
 def current_worker() -> "Worker | None":
@@ -49,7 +61,6 @@ class Worker:
     def __init__(self, index: int, predictor: Predictor) -> None:
         self.index = index
         self.predictor = predictor
-        self.config = predictor.config()
         self.request: Request | None = None
         self.retired = False
         self._only_predicted = True
@@ -70,13 +81,13 @@ class Worker:
         self._only_predicted = False
         try:
             reset_for_reuse(self.predictor)
-        except UsageError:  # That user closed it, or left a run going.
+        except UsageError:  # That user left a run going.
             spoiled, self.predictor = self.predictor, self.clone()
             try_closing(spoiled)
         return self.predictor
 
     def perform(self, work: Callable[[Predictor], T]) -> T:
-        """`work(predictor)`, in the calling thread."""
+        """`work(predictor)`, in the calling thread. A caller's function comes inside `call_on_loan`."""
         predicts = isinstance(work, Prediction)
         predictor = self.predictor if predicts and self._only_predicted else self.ready()
         self._only_predicted = False
@@ -86,10 +97,13 @@ class Worker:
 
     def clone(self) -> Predictor:
         """Another predictor with this worker's weights. Any thread may call it."""
-        try:
-            return self.predictor.clone()
-        except ClosedError:
-            return create_predictor(self.config)
+        while True:
+            predictor = self.predictor
+            try:
+                return predictor.clone()
+            except ClosedError:
+                if self.predictor is predictor:  # Otherwise `ready` has just replaced it.
+                    raise
 
     def interrupt(self, error: BaseException) -> None:
         """Fail the work in hand, and ask its run to stop."""

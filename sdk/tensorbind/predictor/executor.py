@@ -8,6 +8,7 @@ from tensorbind.errors import ConfigError
 from tensorbind.memory.cuda.stream import Stream
 from tensorbind.predictor.guard import Guard
 from tensorbind.predictor.lod_sources import LoDSources
+from tensorbind.predictor.outputs import copy_of_result
 from tensorbind.predictor.slots import Slots
 from tensorbind.predictor.state.pairs import find_pairs
 from tensorbind.predictor.workspace import Workspace
@@ -16,7 +17,7 @@ from tensorbind.runtime.cuda_runner import CudaRunner
 from tensorbind.runtime.runner import Runner
 from tensorbind.runtime.session import Session
 from tensorbind.runtime.table import Outputs
-from tensorbind.tensor.copying import copy_of
+from tensorbind.tensor.region import Region
 from tensorbind.tensor.tensor import Tensor, tensor_over
 
 # Turns a run's outputs into what its caller gets.
@@ -57,11 +58,10 @@ class Executor:
         self.guard = Guard(runner.control)
         self.slots = self.new_slots()
         self._workspace, self._gather = self.slots.workspace, self.slots.gather
-        self._has_steps = bool(self._gpu or self._ragged or self.pairs)
 
     def new_slots(self) -> Slots:
-        runner = self.runner
-        workspace = Workspace(self.guard, runner.session.place, runner.stream, runner.counts)
+        runner, has_steps = self.runner, bool(self._gpu or self._ragged or self.pairs)
+        workspace = Workspace(self.guard, runner.session.place, runner.stream, runner.counts, has_steps)
         return Slots(*self._specs, self.pairs, runner.session.input_places, workspace)
 
     def run(self, timeout: float | None, read: Read | None = None, outputs: Outputs | None = None) -> Any:
@@ -76,7 +76,7 @@ class Executor:
                 self._note_turn()
             workspace.outputs = None
             guard.control.runs += 1
-            if self._has_steps or timeout is not None or workspace.input_lods or workspace.output_places:
+            if workspace.has_steps or timeout is not None or workspace.input_lods or workspace.output_places:
                 outputs = self.compute(self.slots, timeout)
             else:  # All that `compute` comes to with no step to take before or after the runner.
                 outputs = self.runner.run(tuple(workspace.keys), self._gather)
@@ -102,6 +102,8 @@ class Executor:
                 watchdog.watch(self.guard.control, timeout)
             if workspace.input_lods:
                 slots.check_lods()
+            if workspace.abandoned:
+                workspace.check_abandoned()
             if gpu:
                 gpu.begin()
             if self._ragged:
@@ -171,7 +173,8 @@ class Executor:
         assert self._ragged is not None
         feeds, targets = slots.gather()
         results, lods = self._ragged.run(feeds, slots.workspace.input_lods, self.runner.run_on)
-        outputs = self.runner.deliver(Outputs(results), targets)
+        unpinned = {name: each.unpinned() if type(each) is Region else each for name, each in results.items()}
+        outputs = self.runner.deliver(Outputs(unpinned), targets)
         outputs.lods = lods
         return outputs
 
@@ -185,5 +188,5 @@ class Executor:
         }
         for name, place in workspace.output_places.items():
             if (result := outputs.get(name)) is not None and result.place != place:
-                copy[name] = copy_of(result, place, workspace.stream)
+                copy[name] = copy_of_result(result, place, workspace.stream)
         return copy

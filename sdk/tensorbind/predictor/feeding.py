@@ -34,8 +34,8 @@ def by_name(inputs: Inputs, names: list[str], required: list[str]) -> Mapping[st
         raise ArgumentError(
             f"The inputs are a {type(inputs).__name__}. Pass a list in the order {names}, or a dict by name."
         )
-    named = {item.name(): item for item in inputs if isinstance(item, Tensor) and item.name() in names}
-    if len(named) == len(inputs):
+    named = {item.name(): item for item in inputs if isinstance(item, Tensor)}
+    if len(named) == len(inputs) and named.keys() <= set(names):
         return named
     for order in names, required:
         if len(inputs) == len(order):
@@ -55,7 +55,9 @@ def fill(
         slot = slots[name] if name in slots else find(slots, name, "input")
         if type(data) is np.ndarray and data.dtype is slot.plain_dtype and data.shape == slot.host_shape:
             accepted.append((slot, data, None))  # It needs no check, and fits the memory that is there.
-        elif data is None and slot.spec.optional:
+            continue
+        workspace.state.is_draft = False  # So that it can be restored.
+        if data is None and slot.spec.optional:
             accepted.append((slot, None, ()))
         else:
             if slot.spec.ragged and slot.spec.is_bindable and isinstance(data, list | tuple):

@@ -131,7 +131,8 @@ class Guard:
 
 def _note(losses: BoundedDict[int, set[str]], thread: int, names: list[str]) -> None:
     if names:
-        losses.put(thread, losses.get(thread, set()).union(names))
+        losses.put(thread, lost := losses.get(thread, set()))
+        lost.update(names)
 
 
 def overlapping() -> UsageError:
@@ -146,6 +147,13 @@ def in_flight() -> UsageError:
 
 def closed() -> UsageError:
     return ClosedError("The predictor is closed. Create a new one; results that you hold are still valid.")
+
+
+def lease_ended() -> UsageError:
+    return ClosedError(
+        "This predictor was lent by a pool, and the loan has ended. Read the results before it ends, as "
+        "with data() or copy_to_cpu(): those stay valid."
+    )
 
 
 def forked() -> UsageError:

@@ -22,8 +22,9 @@ class InputHandle(Tensor):
     """A model's input. Its data stays from run to run until it is replaced.
 
     A `mutable_data()` view stays bound: write, run, repeat. Changing the handle's size, place or sharing
-    makes the view read-only. On a CUDA predictor `mutable_data("cpu")` gives pinned memory that each run
-    uploads, and `mutable_data("cuda")` gives a Tensor over device memory.
+    makes the view read-only, and a write through a slice of it then fails the next run. On a CUDA predictor
+    `mutable_data("cpu")` gives pinned memory that each run uploads, and `mutable_data("cuda")` gives a Tensor
+    over device memory.
     """
 
     _input: InputSlot
@@ -88,11 +89,13 @@ class OutputHandle(Tensor):
     """
 
     _output: OutputSlot
+    # Its name, if `data` may make an array straight over the buffer, whose `base` then shows all of it.
+    _viewable: Any
 
     @classmethod
-    def _over(cls, slot: OutputSlot) -> Self:
+    def _over(cls, slot: OutputSlot, *, leased: bool = False) -> Self:
         handle = tensor_over(slot, cls)
-        handle._output = slot
+        handle._output, handle._viewable = slot, None if leased or slot.is_state else slot.name
         return handle
 
     def copy_to_cpu(self, out: Array | None = None) -> Any:
@@ -122,10 +125,11 @@ class OutputHandle(Tensor):
         """A read-only view of the result, with no copy: an array on the host, a Tensor on CUDA.
 
         It keeps its memory alive, and its values never change unless that memory is the caller's own.
+        An array of state is a copy.
         """
         slot = self._output
         guard, me, outputs = slot.guard, get_ident(), slot.workspace.outputs
-        result = None if outputs is None else outputs.get(slot.name)
+        result = None if outputs is None else outputs.get(self._viewable)
         # From here the pin keeps any run from writing to the buffer, so this needs no turn inside the guard.
         pin = result.storage.pin if type(result) is Region else None
         if type(pin) is not ndarray or guard.owner_thread != me or guard.inside:

@@ -17,6 +17,7 @@ from tensorbind.graph.specs import TensorSpec
 from tensorbind.memory import transfer
 from tensorbind.memory.storage import address_of, is_held
 from tensorbind.place import CPU, PINNED, Place
+from tensorbind.predictor.abandoned import AbandonedInput
 from tensorbind.predictor.slot import PredictorSlot, is_oversized
 from tensorbind.predictor.workspace import Workspace
 from tensorbind.tensor.buffer_pool import BufferPool
@@ -44,6 +45,7 @@ class InputSlot(PredictorSlot):
         "_fixed_axes",
         "_itemsize",
         "_lod_set_at",
+        "_most_views",
         "_overwrites",
         "_pending",
         "_pool",
@@ -82,9 +84,10 @@ class InputSlot(PredictorSlot):
         self._rank = None if spec.shape is None else len(spec.shape)
         self._fixed_axes = [(axis, dim) for axis, dim in enumerate(spec.shape or ()) if type(dim) is int]
         self._overwrites = 0
-        # The views that were handed out, and the address and size of what they show.
+        # The views that were handed out, and the memory that they or their slices may show. It is no holder.
         self._views: list[weakref.ref[Any]] = []
-        self._viewed = 0, 0
+        self._viewed: Region | None = None
+        self._most_views = 0
         self._lod_set_at = -1
         # What came with `run` or `predict` is for that call alone.
         self.given_in_call = self.lod_came_with_data = False
@@ -193,19 +196,19 @@ class InputSlot(PredictorSlot):
     def share_array(self, array: Array) -> None:
         """`share(borrow(array))`, for a contiguous array."""
         shape, start, space, index = array.shape, address_of(array), self.workspace, self.index
-        if self._array is None or space.targets or self._views:
+        if self._array is None or space.targets or self._viewed:
             self.attempt(partial(self.share, self.borrow(array)))
-            if self._views:  # They show this very memory, and stay bound to its Region.
+            if self._viewed:  # They show this very memory, and stay bound to its Region.
                 return
         elif shape != self._array[2]:
             self.check_shape(shape)
         if self._array is not None and start != self._array[1]:
             self.guard.note_fill(self)
             self.given_in_call = False
-        end = start + array.nbytes
+        extent = start, start + array.nbytes
         # As in `replace`.
         self._region, self._array = None, (array, start, shape)
-        space.keys[index], space.starts[index], space.ends[index] = (start, shape, "cpu"), start, end
+        space.keys[index], space.moved[index] = (start, shape, "cpu"), extent
 
     def reshape(self, shape: ShapeLike) -> None:
         if self.region is not None:
@@ -255,6 +258,8 @@ class InputSlot(PredictorSlot):
             self._copy_to_pool(self._pool)
         if (region := self.region) is None:
             raise self.not_filled()
+        if not self._shared:
+            self._viewed = self._viewed or region
         return region.pinned()
 
     def write(self) -> Region:
@@ -320,8 +325,8 @@ class InputSlot(PredictorSlot):
 
     def replace(self, region: Region | None, pending: Shape | None = None, shared: bool = False) -> None:
         """Change the data, and its key with it. See Note [Interrupts]."""
-        if self._views and (region is None or (region.address, region.nbytes) != self._viewed):
-            self._end_views()
+        if self._viewed:
+            self._end_views(self._viewed, region)
         space, index = self.workspace, self.index
         host = shape = key = None
         start = end = 0
@@ -332,7 +337,7 @@ class InputSlot(PredictorSlot):
         self._region, self._array = region, None
         self._pending, self._shared = pending, shared
         self.host, self.host_shape = host, shape
-        space.keys[index], space.starts[index], space.ends[index] = key, start, end
+        space.keys[index], space.moved[index] = key, (start, end)
 
     def shrink(self) -> int:
         """Drop idle buffers, and move data that nobody views out of a buffer that is far too large."""
@@ -405,19 +410,30 @@ class InputSlot(PredictorSlot):
         if region is None:
             return result
         if isinstance(view, StandaloneSlot):
-            address = -1 if view.region is None else view.region.address
+            address = view.region.address if view.region and view.region.writable else -1
         else:
             address = address_of(view) if isinstance(view, np.ndarray) and view.flags.writeable else -1
         if 0 <= address - region.address < region.nbytes or address == region.address:
-            self._viewed = region.address, region.nbytes
-            self._views = [*(each for each in self._views if each() is not None), weakref.ref(view)]
+            self._viewed = self._viewed or region.unpinned()
+            if len(self._views) >= self._most_views:
+                self._views = [each for each in self._views if each() is not None]
+                self._most_views = 2 * len(self._views) + 1
+            self._views.append(weakref.ref(view))
         return result
 
-    def _end_views(self) -> None:
-        """A write through an old view would no longer reach the model, so make it fail."""
+    def _end_views(self, old: Region, new: Region | None) -> None:
+        """Unless the memory stays, a write through an old view would not reach the model, so make it fail."""
+        if new is not None and (new.address, new.nbytes) == (old.address, old.nbytes):
+            return
         for view in (reference() for reference in self._views):
             if isinstance(view, np.ndarray):
                 view.flags.writeable = False
-            elif view and view.region and 0 <= view.region.address - self._viewed[0] <= self._viewed[1]:
+            elif view and view.region and 0 <= view.region.address - old.address <= old.nbytes:
                 view.region = view.region.read_only()
         self._views = []
+        if new is not None and new.storage is old.storage and not self._shared:
+            self._viewed = new.unpinned()  # Another layout of the buffer, which copies will go on writing.
+            return
+        if not self._shared and is_held((old.storage,)):
+            self.workspace.watch(AbandonedInput(old, self.subject, self.stream))
+        self._viewed = None

@@ -21,19 +21,20 @@ class LoDSources:
         for spec in inputs:
             by_axis.setdefault(_first_axis(spec), []).append(spec.name)
         by_axis[None] = []
-        self._sources = {
-            spec.name: [stated[spec.name]] if spec.name in stated else by_axis.get(_first_axis(spec), [])
-            for spec in outputs
-        }
+        self._by_axis = by_axis
+        self._stated = stated
+        self._axes = {spec.name: _first_axis(spec) for spec in outputs}
 
     def carry(self, lods: Mapping[str, LoD], results: Mapping[str, object]) -> dict[str, LoD]:
         """The outputs' LoDs. One gets none if its rows differ, or if its sources disagree."""
         carried = {}
-        for name, sources in self._sources.items():
+        offered = {axis: {lods[n] for n in names if n in lods} for axis, names in self._by_axis.items()}
+        for name, axis in self._axes.items():
             rows = getattr(results[name], "shape", ())[:1]
-            fitting = {lods[source] for source in sources if source in lods and lods[source][-1][-1:] == rows}
+            sources = [lods.get(self._stated[name])] if name in self._stated else offered.get(axis, ())
+            fitting = [lod for lod in sources if lod and lod[-1][-1:] == rows]
             if len(fitting) == 1:
-                carried[name] = fitting.pop()
+                carried[name] = fitting[0]
         return carried
 
 

@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 from tensorbind.dtypes import Array, DataType
 from tensorbind.errors import NotReadyError, ShapeError, SharingError
 from tensorbind.graph.specs import TensorSpec
+from tensorbind.memory.cuda.stream import Stream
 from tensorbind.place import Place
 from tensorbind.predictor.slot import PredictorSlot, is_oversized
 from tensorbind.predictor.workspace import Workspace
@@ -17,6 +18,13 @@ from tensorbind.tensor.slot import Slot
 from tensorbind.tensor.standalone import StandaloneSlot
 
 
+def copy_of_result(result: Region, place: Place, stream: Stream | None) -> Region:
+    """A copy to stand for a result. Like one, it counts its holders and is not one of them."""
+    copy = copy_of(result, place, stream)
+    copy.storage.track_holders()
+    return copy
+
+
 class _Edited(Outputs):
     """A copy of a run's outputs that handles may change. The original belongs to the table of runs."""
 
@@ -24,11 +32,11 @@ class _Edited(Outputs):
 
 
 class OutputSlot(PredictorSlot):
-    __slots__ = ("_is_state", "numpy_dtype", "target")
+    __slots__ = ("is_state", "numpy_dtype", "target")
 
     def __init__(self, spec: TensorSpec, workspace: Workspace, *, is_state: bool) -> None:
         super().__init__(spec, "Output", workspace, workspace.device)
-        self._is_state = is_state
+        self.is_state = is_state
         self.numpy_dtype = self.element().dtype
         # The caller's memory that runs write to, if any.
         self.target: Region | None = None
@@ -92,8 +100,8 @@ class OutputSlot(PredictorSlot):
     def shrink(self) -> None:
         """Move a result out of a buffer that is far too large for it."""
         region = self.region
-        if region and self.target is None and not self._is_state and is_oversized(region):
-            self._show(copy_of(region, region.place, self.stream))
+        if region and self.target is None and not self.is_state and is_oversized(region):
+            self._show(copy_of_result(region, region.place, self.stream))
 
     # See Note [Slots].
 
@@ -133,10 +141,10 @@ class OutputSlot(PredictorSlot):
             self.resize(region.shape)
         if region.shape[:1] != present.shape[:1]:
             self.set_lod(())
-        self._show(present.reshaped(region.shape))
+        self._show(present.reshaped(region.shape).unpinned())
 
     def share(self, region: Region) -> None:
-        if self._is_state:
+        if self.is_state:
             raise SharingError(f"{self.subject} is state, which swaps between buffers. Use get_state().")
         self.check_bindable(region)
         if not region.writable:
@@ -159,19 +167,14 @@ class OutputSlot(PredictorSlot):
         self.home = self.workspace.output_places[self.name] = place
 
     def _leave_target(self, place: Place) -> None:
-        self._show(self.region and copy_of(self.region, place, self.stream))
+        self._show(self.region and copy_of_result(self.region, place, self.stream))
         self._write_to(None)
 
     def _write_to(self, target: Region | None) -> None:
         space, index = self.workspace, self.index
         key, start, size = (target.key, target.address, target.nbytes) if target else (None, 0, 0)
         # No call comes between these. See Note [Interrupts].
-        self.target, space.keys[index], space.starts[index], space.ends[index] = (
-            target,
-            key,
-            start,
-            start + size,
-        )
+        self.target, space.keys[index], space.moved[index] = target, key, (start, start + size)
         if target is not None:
             space.targets[self.name] = target
         elif self.name in space.targets:

@@ -57,6 +57,8 @@ class Predictor:
         self._start(Session(as_config(config)), stream)
 
     def _start(self, session: Session, stream: Any) -> None:
+        # What `close` does instead, to a predictor that a pool has lent.
+        self._give_back: Callable[[Predictor], None] | None = None
         self._config, self._place, self._threads = session.config, session.place, session.threads
         callers = None
         if stream is not None and session.place.is_cuda:
@@ -67,15 +69,19 @@ class Predictor:
             )
         self._executor = executor = Executor(session, callers)
         self._guard, self._slots = executor.guard, executor.slots
-        self._inputs = {n: self.input_handle_type._over(slot) for n, slot in self._slots.inputs.items()}
-        self._outputs = {n: self.output_handle_type._over(slot) for n, slot in self._slots.outputs.items()}
+        self._make_handles(leased=False)
         self._input_names = [name for name in self._inputs if name not in session.overridable]
         self._state_pairs = {pair.output: pair.input for pair in executor.pairs}
         # The inputs that `run` and `predict` can give for one call only. State goes on.
-        self._transient = [name for name in self._inputs if name not in self._state_pairs.values()]
+        self._transient = [name for name in self._inputs if name not in self._slots.state.slots]
         self._timeout = session.config.timeout
         self._shrinks, self._clears = Backoff(), Backoff()
         self._background = Background()
+
+    def _make_handles(self, *, leased: bool) -> None:
+        inputs, outputs = self._slots.inputs.items(), self._slots.outputs.items()
+        self._inputs = {name: self.input_handle_type._over(slot) for name, slot in inputs}
+        self._outputs = {name: self.output_handle_type._over(slot, leased=leased) for name, slot in outputs}
 
     def config(self) -> Config:
         return self._config
@@ -104,6 +110,8 @@ class Predictor:
 
         In a loop over shapes that it has seen, only `runs` grows. The names may change between releases.
         """
+        if self._guard.obstacle is refusals.lease_ended:
+            raise refusals.lease_ended()
         counts = self._slots.workspace.counts
         return {"runs": self._guard.control.runs} | {n: counts[n] for n in ("binds", "allocations", "reruns")}
 
@@ -215,7 +223,7 @@ class Predictor:
         session = self._session()
         other = object.__new__(type(self))
         vars(other).update(vars(self))  # For what a subclass adds.
-        other._start(session if share_weights else Session(session.config), stream)
+        other._start(session if share_weights else session.loaded_again(), stream)
         return other
 
     def try_shrink_memory(self) -> int:
@@ -270,6 +278,9 @@ class Predictor:
         guard = self._guard
         if guard.obstacle is refusals.in_flight:
             self._background.stop()
+        if self._give_back is not None:
+            self._give_back(self)
+            return
         if guard.obstacle is None:
             guard.call(guard.block, refusals.closed)
         if guard.obstacle is refusals.closed:
@@ -287,7 +298,7 @@ class Predictor:
         raise UsageError("A predictor cannot be pickled or copied. Send its config(), or call clone().")
 
     def __repr__(self) -> str:
-        state = ", closed" if self._guard.obstacle in (refusals.closed, refusals.forked) else ""
+        state = "" if self._guard.obstacle in (None, refusals.in_flight) else ", closed"
         return f"Predictor({self._input_names} -> {list(self._outputs)}, {self._place}{state})"
 
     def _check_open(self) -> None:
@@ -327,11 +338,6 @@ def _time_limit(timeout: object) -> float:
             f"timeout is None, or seconds above 0 and up to {MAX_TIMEOUT:g}, but it is {brief(timeout)}."
         )
     return float(timeout)  # type: ignore[arg-type]
-
-
-def reset_for_reuse(predictor: Predictor) -> None:
-    """Leave nothing of one user's for the next to see. Buffers and CUDA graphs stay."""
-    predictor._guarded(predictor._slots.reset)
 
 
 def session_of(predictor: Predictor) -> Session:

@@ -27,7 +27,7 @@ class PredictorSlot(Slot):
         self.subject = f"{role} {spec.name!r}"
         self.workspace = workspace
         self.guard = workspace.guard
-        self.index = workspace.add_slot(self.subject)
+        self.index = workspace.add_slot(role, spec.name)
         # See Note [Turns].
         self.user, self.used_at = 0, -1
 

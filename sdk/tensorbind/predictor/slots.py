@@ -9,6 +9,7 @@ from tensorbind.predictor.objects import ObjectInputSlot, ObjectOutputSlot
 from tensorbind.predictor.outputs import OutputSlot
 from tensorbind.predictor.state.loop import StateLoop
 from tensorbind.predictor.state.pairs import Pair
+from tensorbind.predictor.state.sizes import InputSizes
 from tensorbind.predictor.state.slot import StateSlot
 from tensorbind.predictor.workspace import StateValues, Workspace
 from tensorbind.runtime.runner import Regions, Values
@@ -27,15 +28,18 @@ class Slots:
         self.workspace = workspace
         fed, fed_back = {pair.input: pair for pair in pairs}, {pair.output for pair in pairs}
         self._given: dict[str, InputSlot] = {}
-        state = {}
         for spec in inputs:
-            if spec.name in fed:
-                state[spec.name] = StateSlot(spec, workspace, places[spec.name], fed[spec.name], self._given)
-            elif spec.is_bindable:
-                self._given[spec.name] = InputSlot(spec, workspace, CPU if spec.ragged else places[spec.name])
-            else:
+            if not spec.is_bindable:
                 self._given[spec.name] = ObjectInputSlot(spec, workspace, CPU)
-        self.state = StateLoop({name: state[name] for name in fed}, workspace)
+            elif spec.name not in fed:
+                self._given[spec.name] = InputSlot(spec, workspace, CPU if spec.ragged else places[spec.name])
+        sizes = InputSizes(self._given.values())
+        state = {
+            spec.name: StateSlot(spec, workspace, places[spec.name], fed[spec.name], sizes)
+            for spec in inputs
+            if spec.name in fed
+        }
+        self.state = StateLoop({name: state[name] for name in fed}, sizes, workspace)
         self.inputs = {spec.name: state.get(spec.name) or self._given[spec.name] for spec in inputs}
         self.outputs = {
             spec.name: (OutputSlot if spec.is_bindable else ObjectOutputSlot)(
@@ -50,7 +54,9 @@ class Slots:
         for name, slot in self._given.items():
             if (value := slot.feed()) is not None:
                 feeds[name] = value
-        if state is not None:  # Pinned, so that the run does not take their buffers for its results.
+        if state is not None:
+            self.state.check_batch(state)
+            # Pinned, so that the run does not take their buffers for its results.
             feeds |= {name: region.pinned() for name, region in state.regions.items() if region}
         return feeds, self.workspace.targets
 
@@ -71,4 +77,5 @@ class Slots:
             slot.reset()
         for slot in (*self.inputs.values(), *self.outputs.values()):
             slot.used_at = -1
+        self.workspace.forget_abandoned()
         self.workspace.guard.forget_turns()

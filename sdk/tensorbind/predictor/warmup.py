@@ -26,9 +26,13 @@ def warm_up(
     feeding.fill(scratch.inputs, inputs, scratch.workspace)
     for name, shape in shapes.items():
         _fill_with_zeros(feeding.find(scratch.inputs, name, "input"), shape)
+    given = {name: known for name, slot in scratch.inputs.items() if (known := slot.known_shape())}
+    sizes = named_sizes([slot.spec for slot in scratch.inputs.values()], given)
     for name, slot in executor.slots.inputs.items():
-        if scratch.inputs[name].known_shape() is None and not slot.spec.optional:
-            _stand_in_for(slot, scratch, use_its_data=not inputs and not shapes)
+        if (stand_in := scratch.inputs[name]).known_shape() is None and not slot.spec.optional:
+            _stand_in_for(slot, scratch, sizes, use_its_data=not inputs and not shapes)
+            for dim, size in named_sizes([slot.spec], {name: stand_in.shape()}).items():
+                sizes.setdefault(dim, size)
     _not_to_be_overwritten = executor.slots.pins()
     for _ in range(runs):
         executor.guard.control.withdraw()
@@ -41,7 +45,7 @@ def warm_up(
         executor.wait()
 
 
-def _stand_in_for(slot: InputSlot, scratch: Slots, *, use_its_data: bool) -> None:
+def _stand_in_for(slot: InputSlot, scratch: Slots, sizes: Mapping[str, int], *, use_its_data: bool) -> None:
     spec = slot.spec
     has_data = slot.known_shape() is not None and slot.pending is None
     if has_data and (use_its_data or all(isinstance(dim, int) for dim in spec.shape or ())):
@@ -51,8 +55,6 @@ def _stand_in_for(slot: InputSlot, scratch: Slots, *, use_its_data: bool) -> Non
         raise ArgumentError(
             f"Input {spec.name!r} has no declared shape to warm up with. Give it in `inputs`."
         )
-    given = {name: shape for name, other in scratch.inputs.items() if (shape := other.known_shape())}
-    sizes = named_sizes([other.spec for other in scratch.inputs.values()], given)
     _fill_with_zeros(scratch.inputs[spec.name], guess_shapes([spec], sizes, 1)[spec.name])
 
 

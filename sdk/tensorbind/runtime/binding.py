@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tensorbind.memory.cuda.stream import Stream
+from tensorbind.memory.spans import Spans
 from tensorbind.memory.storage import Storage
 from tensorbind.place import Place
 from tensorbind.runtime.engine import LoadedModel, ort_device
@@ -38,19 +39,40 @@ def bind(
     return binding
 
 
-def collect(value: Any, pool: BufferPool, others: Iterable[Region], stream: Stream | None) -> Region:
-    """An OrtValue as memory of ours: adopted if it is large, on the host and no alias, or else copied.
+def collect(
+    values: Any, pools: Mapping[str, BufferPool], bound: Iterable[Region], stream: Stream | None
+) -> dict[str, Region]:
+    """OrtValues as memory of ours, one for each pool. `bound` is the rest of the run's memory.
 
-    A copy on a GPU is queued on `stream` behind the run. onnxruntime reuses the memory in the same order.
+    Each is adopted if it is large, on the host and no alias, or else copied. A copy on a GPU is queued on
+    `stream` behind the run. onnxruntime reuses the memory in the same order.
     """
-    shape = tuple(value.shape())
-    address = value.data_ptr() if 0 not in shape else 0
-    nbytes = math.prod(shape) * pool.dtype.itemsize
-    theirs = Region(Storage(address, nbytes, pool.place, value), pool.dtype, shape)
-    adoptable = nbytes >= SMALLEST_ADOPTED and not pool.place.is_cuda and not pool.dtype.is_extended
-    if adoptable and not any(theirs.overlaps(other) for other in others):
-        return pool.keep(region_of_array(value.numpy()).storage, shape)
-    ours = pool.reserve(shape)
+    results, taken = {}, None
+    for index, (name, pool) in enumerate(pools.items()):
+        value = values[index]
+        shape = tuple(value.shape())
+        start = value.data_ptr() if 0 not in shape else 0
+        nbytes = math.prod(shape) * pool.dtype.itemsize
+        if nbytes >= SMALLEST_ADOPTED and not pool.place.is_cuda and not pool.dtype.is_extended:
+            taken = taken or _spans_of(bound)
+            if not any(taken.overlapping(start, start + nbytes)):
+                taken.put(index, start, start + nbytes)
+                results[name] = pool.keep(region_of_array(value.numpy()).storage, shape)
+                continue
+        theirs = Region(Storage(start, nbytes, pool.place, value), pool.dtype, shape)
+        results[name] = _copied(theirs, pool, stream)
+    return results
+
+
+def _spans_of(regions: Iterable[Region]) -> Spans:
+    spans = Spans()
+    for index, region in enumerate(regions):
+        spans.put(~index, region.address, region.address + region.nbytes)
+    return spans
+
+
+def _copied(theirs: Region, pool: BufferPool, stream: Stream | None) -> Region:
+    ours = pool.reserve(theirs.shape)
     if pool.dtype.bits < 8:
         copy_region(packed_bytes(ours), packed_bytes(theirs), stream)
     else:

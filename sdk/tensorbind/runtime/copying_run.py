@@ -46,5 +46,7 @@ class CopyingRun:
                 outputs[name] = region = pool.reserve(array.shape)
                 if region.array is not None and not pool.dtype.is_extended:
                     region.array[...] = array
+                elif array.dtype.kind == "f" and pool.dtype.is_extended:  # See `open_model`.
+                    write_array(region, array.astype(pool.dtype.dtype), call.stream)
                 else:  # One of the float8 types comes back as its bit patterns.
                     write_array(region, array.view(pool.dtype.dtype), call.stream)

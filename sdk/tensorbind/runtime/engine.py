@@ -7,16 +7,23 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from tensorbind.errors import DeviceError
+from tensorbind.dtypes import DataType
+from tensorbind.errors import DeviceError, ModelError
+from tensorbind.graph.outline import is_ort_format
+from tensorbind.graph.skeleton import quantised_skeleton
+from tensorbind.graph.specs import spec_of
 from tensorbind.memory.cuda.context import driver
 from tensorbind.place import CPU, Place
+from tensorbind.runtime.diagnose.source import contents
 from tensorbind.runtime.environment import REINSTALL, available_providers, core, ort
+from tensorbind.runtime.integer_products import IntegerProducts
 
 CPU_PROVIDER = "CPUExecutionProvider"
 CUDA_PROVIDER = "CUDAExecutionProvider"
 TENSORRT_PROVIDER = "TensorrtExecutionProvider"
 _WARNING, _ERROR = 2, 3
 _UINT8 = 2
+_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 Providers: TypeAlias = list[tuple[str, dict[str, str]]]
 
 
@@ -29,6 +36,7 @@ class LoadedModel:
         self.host = ort_device(CPU)
         self.new_binding: Callable[[], Any] = partial(core().SessionIOBinding, session._sess)
         self.run_plain: Callable[[list[str], dict[str, Any], Any], list[Any]] = session._sess.run
+        self.integer_products: IntegerProducts | None = None
 
     def prime_arena(self, place: Place) -> None:
         """An arena never gives its first region back, so have it make that region for a single byte."""
@@ -43,7 +51,8 @@ class LoadedModel:
         return _on_host(self.session.get_inputs(), self.session._sess.input_meminfos)
 
     def host_outputs(self) -> set[str]:
-        return _on_host(self.session.get_outputs(), self.session._sess.output_meminfos)
+        outputs = self.session.get_outputs()
+        return _on_host(outputs, self.session._sess.output_meminfos[: len(outputs)])
 
     def nodes_on(self, provider: str) -> list[tuple[str, str]]:
         """The name and operator of each node that was given to `provider`, before nodes were fused."""
@@ -60,6 +69,52 @@ def _on_host(arguments: list[Any], locations: list[Any]) -> set[str]:
 
 
 def open_model(model: Path | bytes, options: Any, providers: Providers) -> LoadedModel:
+    """`run_plain` gives float32 for the outputs whose types `session.run` cannot return."""
+    loaded = _open(model, options, providers)
+    if casts := _casts_needed(loaded.session):
+        del loaded
+        loaded = _open_with_casts(model, options, providers, casts)
+    with contents(model) as data:  # Now, since the file may change.
+        if (skeleton := quantised_skeleton(data)) is not None:
+            loaded.integer_products = IntegerProducts(skeleton)
+    return loaded
+
+
+def _casts_needed(session: Any) -> dict[str, DataType]:
+    inputs, outputs = (
+        [spec_of(value, is_scalar=False) for value in values]
+        for values in (session.get_inputs(), session.get_outputs())
+    )
+    if all(spec.is_bindable for spec in inputs + outputs) and not any(spec.optional for spec in outputs):
+        return {}
+    plain = {spec.name: spec.dtype for spec in outputs if spec.is_bindable and not spec.optional}
+    return {n: t for n, t in plain.items() if t and t.is_extended and t is not DataType.FLOAT8_E4M3FN}
+
+
+def _open_with_casts(
+    model: Path | bytes, options: Any, providers: Providers, casts: dict[str, DataType]
+) -> LoadedModel:
+    from tensorbind.graph.float_outputs import with_float_outputs  # It imports onnx, which is slow.
+
+    data = model if isinstance(model, bytes) else model.read_bytes()
+    if is_ort_format(data):
+        name, dtype = next(iter(casts.items()))
+        raise ModelError(
+            f"Output {name!r} is {dtype}, which onnxruntime cannot return beside strings, sequences or maps "
+            "from an .ort file. Load the ONNX model instead."
+        )
+    if isinstance(model, Path):
+        options.add_session_config_entry(_DATA_FOLDER, str(model.parent))
+    options.optimized_model_filepath = ""  # The first load has saved the model as it is.
+    names = {name: f"{name}/tensorbind/float32" for name in casts}
+    loaded = _open(with_float_outputs(data, names), options, providers)
+    declared, run = loaded.session.get_outputs()[: -len(names)], loaded.run_plain
+    loaded.session.get_outputs = declared.copy
+    loaded.run_plain = lambda wanted, *rest: run([names.get(name, name) for name in wanted], *rest)
+    return loaded
+
+
+def _open(model: Path | bytes, options: Any, providers: Providers) -> LoadedModel:
     source = model if isinstance(model, bytes) else str(model)
     # Naming a device prints a needless warning through the process's logger, which ignores the session's
     # level. That logger's own level cannot be read, so it goes back to its default.

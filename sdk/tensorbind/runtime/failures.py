@@ -67,7 +67,8 @@ def run_failure(error: Exception, place: Place, feeds: Mapping[str, Any]) -> Ten
     """What to raise for a run that failed on these inputs."""
     if isinstance(error, TensorbindError):
         return error
-    shapes = {name: value.shape for name, value in feeds.items() if hasattr(value, "shape")}
+    # A sparse input is an OrtValue, whose `shape` is a method.
+    shapes = {n: value.shape for n, value in feeds.items() if type(getattr(value, "shape", None)) is tuple}
     message = str(error)
     listed = ", ".join(f"{name!r} {list(shape)}" for name, shape in list(shapes.items())[:8])
     given = f" The inputs were {listed or 'none'}."

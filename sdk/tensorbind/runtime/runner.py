@@ -5,9 +5,9 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, TypeAlias
 
-from tensorbind.errors import OutOfMemoryError, RunError, ShapeError
+from tensorbind.errors import OutOfMemoryError, RunCancelledError, RunError, ShapeError
 from tensorbind.memory.cuda.stream import Stream
-from tensorbind.memory.storage import is_held
+from tensorbind.memory.storage import Storage, is_held
 from tensorbind.place import Place
 from tensorbind.runtime import packing
 from tensorbind.runtime.binding import bind, collect
@@ -19,7 +19,7 @@ from tensorbind.runtime.output_shapes import Growing, OutputShapeCache
 from tensorbind.runtime.session import Session
 from tensorbind.runtime.table import BoundRun, Outputs, RunTable
 from tensorbind.tensor.buffer_pool import BufferPool
-from tensorbind.tensor.copying import copy_region
+from tensorbind.tensor.copying import copy_region, zero_region
 from tensorbind.tensor.region import Region
 from tensorbind.tensor.shapes import Shape
 
@@ -105,8 +105,12 @@ class Runner:
     def _bind(self, key: Hashable | None, gather: Gather) -> Run:
         """The run for inputs that the table does not know. With no key, no output's shape is guessed."""
         feeds, targets = gather()
+        if not self.session.may_run_twice:  # Such a model comes here for every run.
+            self.control.raise_if_stopped()  # Clears a request to stop an earlier one.
         if self.session.outputs_bind and self._object_inputs.isdisjoint(feeds):
             return self._bind_tensors(key, feeds, targets)
+        if (products := self.session.model.integer_products) is not None:
+            products.check(feeds, zeroed=())
         return CopyingRun(self._plain, feeds, self._needs_finish or bool(targets))
 
     def _bind_tensors(self, key: Hashable | None, feeds: Regions, targets: Regions) -> BoundRun:
@@ -134,6 +138,11 @@ class Runner:
         written = outputs | direct if direct else outputs
         unknown = len(written) < len(self._pools)
         ort_allocated = {n: p.place for n, p in self._pools.items() if n not in written} if unknown else {}
+        has_empty_input = False
+        for region in inputs.values():
+            has_empty_input |= not region.nbytes
+        if has_empty_input and (products := self.session.model.integer_products) is not None:
+            products.check(inputs, zeroed=written)
         self.counts["binds"] += 1
         try:
             binding = bind(self.session.model, inputs, written, ort_allocated)
@@ -142,6 +151,8 @@ class Runner:
         launch: Callable[[Any], object] = partial(self.session.model.run_bound, binding)
         if ort_allocated:
             launch = partial(self._run_and_collect, binding, list(ort_allocated), inputs, direct, outputs)
+        if has_empty_input:
+            launch = partial(_zero_first, launch, list(map(_unowned, written.values())), self.session.stream)
         needs_finish = self._needs_finish or len(direct) < len(targets)
         bound = BoundRun(launch, outputs, storages, bool(written), needs_finish)
         # onnxruntime would reuse what it allocated, so such a binding serves once.
@@ -160,6 +171,11 @@ class Runner:
                     raise failure from None
                 self._table.drop(bound.outputs)
                 bound = self._bind(None, gather)
+            elif not self.session.may_run_twice:
+                raise RunCancelledError(
+                    "A request to stop the previous run came late, and stopped this one. A model with a "
+                    "random or custom operator is never started twice for one call, so run it again."
+                ) from None
             self.counts["reruns"] += 1
             try:
                 bound.launch(self._options)
@@ -169,7 +185,7 @@ class Runner:
                 return bound
 
     def _finish(self, bound: Run, targets: Regions) -> Outputs:
-        for name in self._narrow_outputs:
+        for name in self._narrow_outputs if type(bound) is BoundRun else ():
             packing.unpack(bound.outputs[name] if name in bound.outputs else targets[name], self.stream)
         return self.deliver(bound.outputs, targets)
 
@@ -178,10 +194,9 @@ class Runner:
     ) -> None:
         """Run with some outputs left to onnxruntime to allocate, and learn their shapes."""
         self.session.model.run_bound(binding, options)
-        values = binding.get_outputs()
-        for index, name in enumerate(names):
-            others = (*inputs.values(), *direct.values(), *outputs.values())
-            outputs[name] = collect(values[index], self._pools[name], others, self.session.stream)
+        pools = {name: self._pools[name] for name in names}
+        others = *inputs.values(), *direct.values(), *outputs.values()
+        outputs.update(collect(binding.get_outputs(), pools, others, self.session.stream))
         self._shapes.learn(self._signature, inputs, outputs | direct)
 
     def _staged(self, name: str, region: Region) -> Region:
@@ -214,6 +229,20 @@ class Runner:
     def _may_copy_at_bind(self, inputs: Regions) -> bool:
         """Whether onnxruntime may copy an input when it is bound, and so miss later writes."""
         return self.session.has_other_providers
+
+
+def _zero_first(
+    launch: Callable[[Any], object], outputs: list[Region], stream: Stream | None, options: Any
+) -> None:
+    """Given an empty input, some kernels write nothing, and would leave an earlier run's result."""
+    for region in outputs:
+        zero_region(region, stream)
+    launch(options)
+
+
+def _unowned(region: Region) -> Region:
+    """The same address, for an entry of the table, which must keep none of the caller's memory alive."""
+    return Region(Storage(region.address, region.nbytes, region.place, None), region.dtype, region.shape)
 
 
 def key_of(feeds: Values, targets: Regions) -> Hashable:

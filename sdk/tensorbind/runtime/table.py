@@ -32,7 +32,7 @@ class Outputs(dict[str, Any]):
 class BoundRun:
     """`launch(options)` runs the model into `outputs`."""
 
-    __slots__ = ("is_guess", "launch", "needs_finish", "outputs", "storages")
+    __slots__ = ("_written", "is_guess", "launch", "needs_finish", "outputs", "storages")
 
     def __init__(
         self,
@@ -50,6 +50,12 @@ class BoundRun:
         self.is_guess = is_guess
         # Whether the results must still be unpacked or copied elsewhere.
         self.needs_finish = needs_finish
+        self._written: frozenset[Storage] | None = None
+
+    def writes_to(self, storage: Storage) -> bool:
+        if self._written is None:
+            self._written = frozenset(self.storages)
+        return storage in self._written
 
 
 class RunTable:
@@ -80,8 +86,8 @@ class RunTable:
 
     def drop_writers(self, storage: Storage) -> None:
         """Forget the runs that write to a buffer, so that it can be freed."""
-        for runs in self._runs.values():
-            runs[:] = [bound for bound in runs if storage not in bound.storages]
+        for runs in filter(None, self._runs.values()):
+            runs[:] = [bound for bound in runs if not bound.writes_to(storage)]
 
     def clear(self) -> None:
         self._runs.clear()

@@ -22,8 +22,8 @@ def describe(region: Region, own_stream: Stream | None) -> dict[str, Any]:
         "shape": region.shape,
         "typestr": region.dtype.dtype.str,
         "strides": None if region.is_contiguous else region.strides,
-        # PyTorch refuses read-only memory, so only memory that must never be written is called that.
-        "data": (region.address if region.nbytes else 0, region.storage.readonly),
+        # PyTorch refuses memory that is called read-only. See Note [Exports].
+        "data": (region.address if region.nbytes else 0, False),
         "stream": None,
     }
 

@@ -6,6 +6,7 @@ never reads, and the capsule's device and type fields are rewritten around it.
 """
 
 import ctypes
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from tensorbind.memory.cuda.stream import LEGACY_STREAM, Stream, utility_stream
 from tensorbind.memory.external_use import ExternalUse
 from tensorbind.place import CPU, Place
 from tensorbind.tensor.copying import copy_of
+from tensorbind.tensor.exporting import may_alias
 from tensorbind.tensor.region import Region
 
 _HOST, _CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13
@@ -32,6 +34,8 @@ _SPECIAL_CODES = {
     DataType.FLOAT8_E8M0FNU: 14,
 }
 _SPECIAL_TYPES = {code: dtype for dtype, code in _SPECIAL_CODES.items()}
+# Libraries whose tensors can all be changed in place, which a capsule before DLPack 1.0 cannot say.
+_MUTABLE_PRODUCERS = frozenset({"cupy", "onnxruntime", "paddle", "torch"})
 
 
 class _DLTensor(ctypes.Structure):
@@ -70,7 +74,10 @@ def is_capsule(value: object) -> bool:
 
 
 def is_on_device(producer: Any) -> bool:
-    return producer.__dlpack_device__()[0] in (_CUDA, _CUDA_MANAGED)
+    try:
+        return producer.__dlpack_device__()[0] in (_CUDA, _CUDA_MANAGED)
+    except (BufferError, TypeError):  # Older Arrow releases raise for any type that they cannot export.
+        return False
 
 
 def device_of(place: Place) -> tuple[int, int]:
@@ -88,7 +95,10 @@ def export(
     dl_device: tuple[int, int] | None,
     copy: bool | None,
 ) -> Any:
-    """A capsule that holds the Storage. On CUDA the consumer's `stream` is made to wait, not the host."""
+    """A capsule that holds the Storage, or a copy: see Note [Exports].
+
+    On CUDA the consumer's `stream` is made to wait, not the host.
+    """
     if region.dtype.bits < 8:
         raise SharingError(f"{subject}: DLPack expects {region.dtype} to be packed. Use copy_to_cpu().")
     place = region.place
@@ -99,22 +109,29 @@ def export(
                 "as it is. Move it with set_place() first."
             )
         place, copy = CPU, True
+    versioned = max_version is not None and max_version[0] >= 1
     if copy:
         region = copy_of(region, place, own_stream)
+    elif region.storage.readonly and not versioned:
+        raise SharingError(f"{subject} is read-only, which DLPack before 1.0 cannot say. Export a copy.")
+    elif not may_alias(region):
+        if copy is False:
+            raise SharingError(
+                f"{subject} is state, read-only memory or a result that something else holds, and a DLPack "
+                "consumer could write to it. Leave out copy=False."
+            )
+        region, copy = copy_of(region, place, own_stream).read_only(), True
     elif region.nbytes and any(n > 1 and s < 0 for n, s in zip(region.shape, region.strides, strict=True)):
         raise SharingError(
             f"{subject} steps backwards through memory, on which PyTorch ends the process. "
             "Pass copy=True, or use np.asarray() for a view."
         )
-    versioned = max_version is not None and max_version[0] >= 1
-    if region.storage.readonly and not versioned:
-        raise SharingError(f"{subject} is read-only, which DLPack before 1.0 cannot say. Export a copy.")
     holder = _order_consumer(region, stream, subject)
-    # An older consumer cannot be told that a result is read-only, and PyTorch ignores the flag anyway.
-    memory = region.storage.as_bytes(writable=region.writable or not versioned, holder=holder)
     dtype = np.dtype(f"u{region.dtype.itemsize}") if region.dtype.is_extended else region.dtype.dtype
+    # NumPy gives an older consumer only writable memory.
+    array = region.window(dtype, writable=region.writable or not versioned, holder=holder)
     try:
-        capsule = region.over(memory, dtype).__dlpack__(max_version=(1, 0) if versioned else None)
+        capsule = array.__dlpack__(max_version=(1, 0) if versioned else None)
     except BufferError as error:
         raise SharingError(f"{subject} cannot be exported through DLPack: {error} Export a copy.") from None
     tensor, managed = _fields(capsule, subject)
@@ -141,18 +158,21 @@ def _order_consumer(region: Region, stream: int | None, subject: str) -> object:
 
 
 def borrow(source: Any, subject: str) -> Region:
-    """The memory of a DLPack producer or capsule. No copy. Our later work waits for the producer's."""
+    """The memory of a DLPack producer or capsule, which is kept alive. No copy.
+
+    Our later work waits for the producer's.
+    """
     if is_capsule(source):
-        region = _consume(source, subject)
+        region = _consume(source, None, subject)
         if region.place.is_cuda:  # A bare capsule names no stream, so assume the default one.
             default = Stream.wrap(region.place.device_id, LEGACY_STREAM)
             region.storage.external_users[0] = lambda ours: ours.follow(default)
         return region
     if not is_on_device(source):
-        return _consume(_request(source, None, subject), subject)
+        return _consume(_request(source, None, subject), source, subject)
     device = int(source.__dlpack_device__()[1])
     first = utility_stream(device)
-    region = _consume(_request_on_device(source, first, subject), subject)
+    region = _consume(_request_on_device(source, first, subject), source, subject)
     # A producer orders only this thread's current stream, which a later request may no longer see.
     first.mark([], region.storage)
 
@@ -211,7 +231,17 @@ class _Ready:
         return self._capsule
 
 
-def _consume(capsule: Any, subject: str) -> Region:
+def _is_mutable(source: Any) -> bool:
+    """Whether a producer is known to allow writes. Arrow, JAX and TensorFlow do not."""
+    if any(kind.__module__.partition(".")[0] in _MUTABLE_PRODUCERS for kind in type(source).__mro__):
+        return True
+    with suppress(Exception):
+        interface = getattr(source, "__cuda_array_interface__", None) or source.__array_interface__
+        return not interface["data"][1]
+    return False
+
+
+def _consume(capsule: Any, source: Any, subject: str) -> Region:
     tensor, managed = _fields(capsule, subject)
     original = device_type, device_id, code = tensor.device_type, tensor.device_id, tensor.code
     if device_type not in (_HOST, _CUDA, _CUDA_HOST, _CUDA_MANAGED):
@@ -229,9 +259,9 @@ def _consume(capsule: Any, subject: str) -> Region:
     return Region.borrow(
         tensor.data + tensor.byte_offset,
         Place("cuda", device_id) if device_type in (_CUDA, _CUDA_MANAGED) else CPU,
-        owner,
+        (owner, source),  # An OrtValue's capsule does not own the array under it.
         special or DataType.of(owner.dtype),
         owner.shape,
         None if owner.flags.c_contiguous else owner.strides,
-        readonly=managed is not None and bool(managed.flags & _READ_ONLY_FLAG),
+        readonly=not _is_mutable(source) if managed is None else bool(managed.flags & _READ_ONLY_FLAG),
     )

@@ -136,9 +136,28 @@ class Region:
         return start < min(self.address + high, other.address + other_high)
 
     def view(self) -> Array:
-        """Host memory as an array that holds the Storage. No copy; blocks for queued work on it."""
+        """Host memory as an array that holds the Storage. Blocks for queued work on it.
+
+        No copy, unless it is state. See Note [Exports].
+        """
         self.storage.wait()
-        return self.over(self.storage.as_bytes(writable=self.writable), self.dtype.dtype)
+        if self.storage.is_state and not self.writable:
+            copy = self.host().copy()
+            copy.setflags(write=False)
+            return copy
+        return self.window(self.dtype.dtype, writable=self.writable)
+
+    def window(self, dtype: np.dtype[np.generic], *, writable: bool, holder: object = None) -> Array:
+        """This layout over its own bytes alone, which it holds with `holder`. No copy, no wait."""
+        memory, offset = self.own_bytes(writable=writable, holder=holder)
+        return np.ndarray(self.shape, dtype, memory, offset, self._strides if self.nbytes else None)
+
+    def own_bytes(self, *, writable: bool, holder: object = None) -> tuple[Array, int]:
+        """The bytes that the elements span, and where the first element lies in them. No copy, no wait."""
+        low, high = 0, self.nbytes
+        if self._strides is not None and high:
+            low, high = byte_span(self.shape, self._strides, self.dtype.itemsize)
+        return self.storage.as_bytes(self.offset + low, high - low, writable=writable, holder=holder), -low
 
     def host(self) -> Array:
         """Like `view`, but kept for the next call and not counted as a holder. It must never escape."""
@@ -147,15 +166,10 @@ class Region:
             storage = self.storage
             if storage.fences:
                 storage.wait()
-            array = self.over(storage.private_bytes(), self.dtype.dtype)
+            layout = (self.offset, self._strides) if self.nbytes else (0, None)
+            array = np.ndarray(self.shape, self.dtype.dtype, storage.private_bytes(), *layout)
             if not self.writable:
                 array.setflags(write=False)
             if self.place.kind == "cpu":
                 self.array = array
         return array
-
-    def over(self, memory: Array, dtype: np.dtype[np.generic]) -> Array:
-        """This layout over `memory`, the Storage's bytes."""
-        if not self.nbytes:
-            return np.ndarray(self.shape, dtype, memory)
-        return np.ndarray(self.shape, dtype, memory, self.offset, self._strides)

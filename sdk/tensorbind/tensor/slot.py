@@ -195,7 +195,7 @@ class Slot:  # With no ABCMeta, whose `isinstance` is slow. mypy checks the abst
     def lend(self) -> Region:
         """The memory, for another tensor to read or hold."""
         self.require_plain("shared or viewed")
-        return self.read()
+        return self.read().pinned()  # A new Region, so that each holder counts.
 
     def logical(self) -> Region:
         """The elements in their logical shape: the memory itself, or in a storage format a converted copy."""

@@ -170,8 +170,9 @@ class StandaloneSlot(Slot):
         self.region, self.pending, self.dtype, self.format = None, shape, dtype, None
 
     def room(self, region: Region) -> int:
-        """Beyond a view's own bytes lie its parent's."""
-        return region.nbytes if self.anchored or self.shared else region.storage.capacity - region.offset
+        """Beyond a view's own bytes lie its parent's, and beyond a result's those of earlier runs."""
+        is_whole = not self.anchored and not self.shared and region.storage.pin is None
+        return region.storage.capacity - region.offset if is_whole else region.nbytes
 
     def stop_sharing(self) -> None:
         if self.shared and self.format:

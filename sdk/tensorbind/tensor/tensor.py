@@ -6,7 +6,7 @@ import builtins
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, SupportsIndex, TypeVar, cast, overload
 
 import numpy as np
@@ -14,6 +14,7 @@ import numpy as np
 from tensorbind.dtypes import Array, DataType, DataTypeLike
 from tensorbind.errors import (
     ArgumentError,
+    ClosedError,
     DataTypeError,
     IndexingError,
     LoDError,
@@ -30,6 +31,7 @@ from tensorbind.tensor import sequences as ragged_rows
 from tensorbind.tensor.convert import to_array
 from tensorbind.tensor.copying import copy_of, copy_region, read_array, region_of_array, zero_region
 from tensorbind.tensor.exported import CudaTensorData, HostTensorData, TensorData
+from tensorbind.tensor.exporting import ReadOnlyArray, may_alias
 from tensorbind.tensor.formats import StorageFormat, check_labels, origin_of, parse_format
 from tensorbind.tensor.layout import Layout, parse_labels, require_layout
 from tensorbind.tensor.lod import LoD, LoDLike, check_rows, parse_lod
@@ -73,7 +75,7 @@ class Tensor:
     _slot: Slot
     _user_data: object = None
     _block: Region | None = None
-    _external_uses: dict[Storage, ExternalUse] | None = None
+    _external_uses: dict[Hashable, tuple[Region, ExternalUse]] | None = None
 
     # Making a tensor.
 
@@ -319,7 +321,7 @@ class Tensor:
     def data(self) -> Array | Tensor:
         """A read-only view, with no copy: an array on the host, a Tensor on CUDA. It keeps the memory alive.
 
-        It has the storage shape. On the host it blocks until queued copies are done.
+        It has the storage shape. On the host it blocks until queued copies are done, and state is copied.
         """
         return self._view_of(self._slot.read().read_only())
 
@@ -729,29 +731,34 @@ class Tensor:
             raise AttributeError(f"{self._slot.subject} has no array interface. Use np.asarray() or DLPack.")
         region = self._slot.read()
         region.storage.wait()
+        if region.storage.is_state:  # See Note [Exports].
+            region = copy_of(region, CPU, self._slot.stream).read_only()
+        memory, offset = region.own_bytes(writable=region.writable)
         # A buffer rather than an address, so that the consumer holds the Storage and not just this Tensor.
         return {
             "version": 3,
             "shape": region.shape,
             "typestr": region.dtype.dtype.str,
             "strides": None if region.is_contiguous else region.strides,
-            "data": region.storage.as_bytes(writable=region.writable),
-            "offset": region.offset,
+            "data": memory,
+            "offset": offset,
         }
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         if not self._has_interface(on_cuda=True):
             raise AttributeError(f"{self._slot.subject} has no CUDA array interface. Use data() or DLPack.")
-        region = self._slot.read()
-        interface = cuda_interface.describe(region, self._slot.stream)
+        region, stream = self._slot.read(), self._slot.stream
         # The consumer holds only this Tensor, so the Tensor holds all memory that it has ever described.
-        # The consumer names no stream either, so assume that it uses the default one.
-        self._external_uses = self._external_uses or {}
-        if region.storage not in self._external_uses:
-            default = Stream.wrap(region.place.device_id, LEGACY_STREAM)
-            self._external_uses[region.storage] = ExternalUse(region.storage, default)
-        return interface
+        uses = self._external_uses = self._external_uses or {}
+        key = region.storage, region.key, region.strides, region.dtype
+        if key not in uses:
+            given = region if may_alias(region) else copy_of(region, region.place, stream)
+            # The consumer names no stream either, so assume that it uses the default one.
+            uses[key] = given, ExternalUse(given.storage, Stream.wrap(region.place.device_id, LEGACY_STREAM))
+        elif region.storage.readonly:  # Its lender may have changed it since.
+            copy_region(uses[key][0], region, stream)
+        return cuda_interface.describe(uses[key][0], stream)
 
     @_atomic
     def __copy__(self) -> Tensor:
@@ -759,7 +766,7 @@ class Tensor:
         slot = self._slot
         twin, its = _new(**self._description(), place=self.place(), stream=slot.stream)
         if slot.known_shape() is not None or not slot.is_unallocated():
-            its.hold(slot.read(), shared=slot.shared, anchored=slot.anchored)
+            its.hold(slot.read().pinned(), shared=slot.shared, anchored=slot.anchored)
         its.lod, twin._block, twin._user_data = slot.lod, self._block, self._user_data
         return twin
 
@@ -782,7 +789,10 @@ class Tensor:
 
     def __repr__(self) -> str:
         """Never waits, allocates or raises. Small host tensors show their values."""
-        return f"{self.__class__.__name__}({summary.of_layout(self._slot, self.shape())})"
+        try:
+            return f"{self.__class__.__name__}({summary.of_layout(self._slot, self.shape())})"
+        except ClosedError:
+            return f"{self.__class__.__name__}(closed)"
 
     def _settled(self, shape: list[int]) -> Shape:
         """Refuse a handle's declared shape where a size is still open."""
@@ -808,7 +818,7 @@ class Tensor:
 
     def _view_of(self, region: Region) -> Array | Tensor:
         if not region.place.is_cuda:
-            return region.view()
+            return region.view().view(ReadOnlyArray) if region.storage.readonly else region.view()
         plain = self._slot.format is None
         return self._anchored_over(
             region, self._slot.known_labels() if plain else "", self._slot.lod if plain else ()

@@ -1,20 +1,24 @@
 """Feeding results back. Nothing is copied: the input takes the result's buffer in place of its own."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any
 
 from tensorbind.errors import ArgumentError, ConfigError
 from tensorbind.predictor import feeding
+from tensorbind.predictor.state.sizes import InputSizes
 from tensorbind.predictor.state.slot import StateSlot
 from tensorbind.predictor.workspace import StateValues, Workspace
 from tensorbind.runtime.table import Outputs
 from tensorbind.state.saved import SavedState
+from tensorbind.tensor.copying import read_array
 from tensorbind.tensor.region import Region
 
 
 class StateLoop:
-    def __init__(self, slots: Mapping[str, StateSlot], workspace: Workspace) -> None:
+    def __init__(self, slots: Mapping[str, StateSlot], sizes: InputSizes, workspace: Workspace) -> None:
         self.slots = slots
+        self._sizes = sizes
         self._workspace = workspace
         self.reset()
 
@@ -23,7 +27,12 @@ class StateLoop:
         state = self._workspace.state
         if state.key is not None:
             return state
-        return StateValues({name: slot.feed() for name, slot in self.slots.items()}, {})
+        return StateValues(dict(self._pieces()))
+
+    def check_batch(self, state: StateValues) -> None:
+        for name, region in state.regions.items():
+            if region:
+                self.slots[name].check_batch(region)
 
     def after(self, before: StateValues, outputs: Outputs) -> StateValues:
         """The state that a run leaves, for its commit. Raises if the next run could not take it."""
@@ -31,12 +40,13 @@ class StateLoop:
             regions = {name: outputs[slot.pair.output] for name, slot in self.slots.items()}
             for name, slot in self.slots.items():
                 _check_shape(slot, before.regions[name], regions[name])
-            outputs.next_state = StateValues(regions, {})
+                regions[name].storage.is_state = True
+            outputs.next_state = StateValues(regions)
         state: StateValues = outputs.next_state
         return state
 
     def get(self) -> SavedState:
-        return SavedState({name: slot.copy_out(None) for name, slot in self.slots.items()})
+        return SavedState({name: read_array(piece, self._workspace.stream) for name, piece in self._pieces()})
 
     def set(self, state: Mapping[str, Any]) -> None:
         if not isinstance(state, Mapping):
@@ -48,9 +58,13 @@ class StateLoop:
         feeding.fill(self.slots, state, self._workspace)
 
     def reset(self) -> None:
-        self._workspace.state = StateValues(dict.fromkeys(self.slots), {})
+        self._workspace.state = StateValues(dict.fromkeys(self.slots))
         for slot in self.slots.values():
             slot.set_lod(())
+
+    def _pieces(self) -> Iterator[tuple[str, Region]]:
+        find = cache(self._sizes.find)
+        return ((name, slot.feed(find)) for name, slot in self.slots.items())
 
 
 def _check_shape(slot: StateSlot, fed: Region | None, result: Region) -> None:

@@ -23,6 +23,8 @@ class Pair:
     fill: float
     assumed_fixed: bool
     """Whether the first shape rests on the state keeping its shape from run to run."""
+    follows: tuple[tuple[int, str | None], ...]
+    """The axes that must have the size of a named axis of another input, or for None the batch size."""
 
 
 def find_pairs(
@@ -30,43 +32,51 @@ def find_pairs(
 ) -> list[Pair]:
     """The pairs in the order of the settings. Raises ConfigError for any that cannot work."""
     matched: dict[str, tuple[TensorSpec, TensorSpec, State]] = {}
+    by_input, by_output = ({spec.name: spec for spec in specs} for specs in (inputs, outputs))
+    fed_back: set[str] = set()
     for pattern, state in settings.items():
-        for output, fed in _matches(pattern, state, inputs, outputs):
-            if fed.name in matched or any(output is other for other, _, _ in matched.values()):
+        for output, fed in _matches(pattern, state, by_input, by_output):
+            if fed.name in matched or output.name in fed_back:
                 raise ConfigError(
                     f"state: {output.name!r} or {fed.name!r} is in two pairs. Keep one of them."
                 )
             matched[fed.name] = output, fed, state
+            fed_back.add(output.name)
     others = [spec for spec in inputs if spec.name not in matched]
     given = {dim for spec in others for dim in spec.shape or () if isinstance(dim, str)}
     return [_pair(output, fed, state, given) for output, fed, state in matched.values()]
 
 
 def _matches(
-    pattern: str, state: State, inputs: list[TensorSpec], outputs: list[TensorSpec]
+    pattern: str, state: State, inputs: Mapping[str, TensorSpec], outputs: Mapping[str, TensorSpec]
 ) -> Iterator[tuple[TensorSpec, TensorSpec]]:
     if pattern.count("*") != state.input.count("*"):
         raise ConfigError(f"state: {pattern!r} and {state.input!r} must have the same number of '*'.")
-    expression = re.compile("(.*)".join(map(re.escape, pattern.split("*"))), re.DOTALL)
-    found = [(spec, match) for spec in outputs if (match := expression.fullmatch(spec.name))]
+    found = _matching(pattern, outputs)
     if not found:
-        names = [spec.name for spec in outputs]
-        swapped = any(expression.fullmatch(spec.name) for spec in inputs)
+        names, swapped = list(outputs), _matching(pattern, inputs)
         hint = (
             "It names an input: write each pair as {output: input}."
             if swapped
             else suggestion(pattern, names)
         )
         raise ConfigError(f"state: the model has no output {pattern!r}. {hint}")
-    by_name = {spec.name: spec for spec in inputs}
-    for output, match in found:
-        name = "".join(map("".join, zip(state.input.split("*"), (*match.groups(), ""), strict=True)))
-        if name not in by_name:
+    for output, groups in found:
+        name = "".join(map("".join, zip(state.input.split("*"), (*groups, ""), strict=True)))
+        if name not in inputs:
             raise ConfigError(
                 f"state: the model has no input {name!r} for output {output.name!r}. "
-                f"{suggestion(name, by_name)}"
+                f"{suggestion(name, inputs)}"
             )
-        yield output, by_name[name]
+        yield output, inputs[name]
+
+
+def _matching(pattern: str, specs: Mapping[str, TensorSpec]) -> list[tuple[TensorSpec, tuple[str, ...]]]:
+    """The tensors that a pattern names, each with the text of its stars."""
+    if "*" not in pattern:
+        return [(specs[pattern], ())] if pattern in specs else []
+    expression = re.compile("(.*)".join(map(re.escape, pattern.split("*"))), re.DOTALL)
+    return [(spec, match.groups()) for name, spec in specs.items() if (match := expression.fullmatch(name))]
 
 
 def _pair(output: TensorSpec, fed: TensorSpec, state: State, given: set[str]) -> Pair:
@@ -92,7 +102,14 @@ def _pair(output: TensorSpec, fed: TensorSpec, state: State, given: set[str]) ->
     open_axes = [axis for axis, dim in enumerate(declared) if not isinstance(dim, int) and dim not in given]
     grows = _growing_axis(state, declared, output.shape, open_axes, subject)
     if state.shape is not None:
-        return Pair(output.name, fed.name, state.shape, grows, state.fill, assumed_fixed=False)
+        # Exporters give one name to lengths that differ, so those are not held to it.
+        batch = [
+            (axis, dim)
+            for axis, dim in enumerate(declared)
+            if isinstance(dim, str) and dim in given and axis != grows and state.shape[axis]
+            if "batch" in dim.lower() or not _NAMES_A_LENGTH.search(dim)
+        ]
+        return Pair(output.name, fed.name, state.shape, grows, state.fill, False, tuple(batch))
     batch_axes = [axis for axis in open_axes if axis != grows]
     if len(batch_axes) > 1:
         raise ConfigError(
@@ -101,7 +118,8 @@ def _pair(output: TensorSpec, fed: TensorSpec, state: State, given: set[str]) ->
     initial = [
         0 if axis == grows else None if axis in batch_axes else dim for axis, dim in enumerate(declared)
     ]
-    return Pair(output.name, fed.name, tuple(initial), grows, state.fill, assumed_fixed=grows is None)
+    follows = tuple((axis, dim) for axis, dim in enumerate(initial) if not isinstance(dim, int))
+    return Pair(output.name, fed.name, tuple(initial), grows, state.fill, grows is None, follows)
 
 
 def _check_match(output: TensorSpec, fed: TensorSpec, subject: str) -> None:
