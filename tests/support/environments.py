@@ -7,6 +7,7 @@ import sys
 
 from filelock import FileLock
 
+from scripts.environment import TORCH
 from tensorbind.cache import cache_root
 
 
@@ -26,9 +27,18 @@ def peer_python(name, requirements, *, without_dependencies=(), python=sys.execu
     with FileLock(f"{folder}.lock"):
         if not complete.exists():
             uv("venv", "--clear", "--python", python, folder)
+            if TORCH in requirements:
+                _install_cpu_torch(interpreter)
             if requirements:
                 uv("pip", "install", "--python", interpreter, *requirements)
             if without_dependencies:
                 uv("pip", "install", "--python", interpreter, "--no-deps", *without_dependencies)
             complete.touch()
     return interpreter
+
+
+def _install_cpu_torch(interpreter):
+    """Try the sources that pip is configured with, which uv does not read, then PyTorch's own."""
+    pip = [sys.executable, "-m", "pip", "--python", interpreter, "install", "--no-compile", f"{TORCH}+cpu"]
+    if subprocess.run(pip, capture_output=True).returncode:
+        uv("pip", "install", "--python", interpreter, "--torch-backend=cpu", TORCH)
