@@ -3,9 +3,9 @@
 import numpy as np
 import onnx
 import pytest
+from tensorbind.graph.skeleton import quantised_skeleton
 
 import tensorbind as tb
-from tensorbind.graph.skeleton import quantised_skeleton
 from tests.support.graphs import MATMUL, handles, model, predictor, session
 
 PRODUCT = "(uint8[m, k] a, uint8[k, 2] b) => (int32[m, 2] y) { y = MatMulInteger(a, b) }"

@@ -259,7 +259,8 @@ def test_running_out_of_memory_for_the_results_does_not_advance_the_state(monkey
 @pytest.mark.parametrize("traced", ["import", "runs"])
 def test_a_tracer_that_reads_variables_changes_neither_results_nor_allocations(traced):
     program = f"""
-import sys
+import sys, warnings
+warnings.filterwarnings("ignore", "assigning None to unbound local")  # Python 3.12, about the tracer.
 def tracer(frame, event, _):
     frame.f_locals
     return tracer

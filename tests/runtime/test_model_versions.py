@@ -170,3 +170,12 @@ def test_listing_and_copying_weights_do_not_import_onnx(tmp_path):
         "sys.exit('onnx' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, *(save(tmp_path / p, 1, p) for p in PLACES)], check=True)
+
+
+def test_clones_and_a_pools_new_members_are_the_model_that_was_loaded(tmp_path):
+    first = load(path := save(tmp_path, 1))
+    with tb.PredictorPool(path, 1) as pool:
+        save(tmp_path, 2)
+        with pool.acquire() as member:
+            member.close()
+        assert added(pool) == added(first.clone(share_weights=False)) == 1

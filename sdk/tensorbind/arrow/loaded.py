@@ -4,13 +4,13 @@ They are kept here, not on the function, because a worker unpickles the function
 """
 
 import os
-import threading
 from functools import lru_cache
 
 from tensorbind.bounded import BoundedDict
 from tensorbind.config import Config
 from tensorbind.config.config import MAX_THREADS
 from tensorbind.errors import ModelError
+from tensorbind.locks import SafeLock
 from tensorbind.pool.dispatcher import Dispatcher
 from tensorbind.pool.lease import Lease
 from tensorbind.predictor import create_predictor
@@ -20,7 +20,7 @@ from tensorbind.runtime.diagnose.source import check_model_source, title
 
 MOST_MODELS = 4
 
-_lock = threading.Lock()
+_lock = SafeLock()
 _models = BoundedDict[tuple[Config, str], Dispatcher](MOST_MODELS)
 _checksum = lru_cache(maxsize=64)(model_version.checksum)
 
@@ -73,7 +73,7 @@ def _with_worker_threads(config: Config) -> Config:
 
 def _start_afresh() -> None:
     global _lock
-    _lock = threading.Lock()
+    _lock = SafeLock()
     _models.clear()
 
 

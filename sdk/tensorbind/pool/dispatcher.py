@@ -13,6 +13,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 
 from tensorbind.errors import ClosedError, UsageError
+from tensorbind.locks import SafeLock
 from tensorbind.pool.request_queue import Request, RequestQueue
 from tensorbind.pool.worker import Worker, current_worker, try_closing
 from tensorbind.predictor import Predictor
@@ -34,7 +35,7 @@ class Dispatcher:
         self._grows = grows
         # Re-entrant, because the garbage collector may end an abandoned `map`, which withdraws its requests,
         # in the middle of any method here. No caller's callback runs under it.
-        self._lock = threading.RLock()
+        self._lock = SafeLock()
         self._refused: dict[Request, Exception] = {}
         self._retrieved: dict[int, Predictor] = {}
         self._process = this_process()

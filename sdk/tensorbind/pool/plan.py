@@ -13,6 +13,7 @@ from tensorbind.errors import ArgumentError
 from tensorbind.place import Place, PlaceLike
 from tensorbind.predictor import Predictor, create_predictor
 from tensorbind.runtime import cores, engine
+from tensorbind.runtime.model_version import from_one_version
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,9 @@ class PoolPlan:
 
     def load(self) -> list[Predictor]:
         """One predictor for each member. If one fails, the others are closed."""
+        return from_one_version(self.configs[0], lambda _: self._load())
+
+    def _load(self) -> list[Predictor]:
         first_on: dict[str, Predictor] = {}
         members = []
         with ExitStack() as loaded:

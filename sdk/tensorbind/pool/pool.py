@@ -2,7 +2,6 @@
 
 import numbers
 import operator
-import threading
 import weakref
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
@@ -13,6 +12,7 @@ from typing import Any, NoReturn, Self, TypeAlias, TypeVar
 from tensorbind.config.base import brief
 from tensorbind.config.config import MAX_TIMEOUT
 from tensorbind.errors import ArgumentError, ClosedError, IndexingError, QueueFullError, UsageError
+from tensorbind.locks import SafeLock
 from tensorbind.place import PlaceLike
 from tensorbind.pool import mapping
 from tensorbind.pool.dispatcher import Dispatcher
@@ -57,7 +57,7 @@ class PredictorPool:
         self._has_state = bool(predictors[0].state_pairs())
         self._dispatcher = Dispatcher(predictors, max_queue)
         # Two callers that each held some of the members would wait for each other.
-        self._gathering = threading.Lock()
+        self._gathering = SafeLock()
         weakref.finalize(self, self._dispatcher.stop_threads).atexit = False
 
     def size(self) -> int:

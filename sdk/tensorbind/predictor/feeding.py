@@ -70,27 +70,37 @@ def fill(
     state = workspace.state
     try:
         if len(accepted) < len(slots):
-            for name in earlier:
-                if name not in inputs and slots[name].given_in_call:
-                    slots[name].reset()
-        for slot, value, lod in accepted:
-            if lod is None:
-                workspace.guard.note_fill(slot)
-                slot.host[...] = value
-            elif value is None:
-                slot.reset()
-                continue
-            else:
-                slot.store(value)
-            slot.given_in_call = True
-            if lod or slot.lod_came_with_data:
-                slot.set_lod(lod or ())
-                slot.lod_came_with_data = bool(lod)
+            _reset(slots[name] for name in earlier if name not in inputs and slots[name].given_in_call)
+        _store(accepted, workspace)
     except BaseException:  # Some are new and some are old, so no run may use them.
         for slot in [*(each[0] for each in accepted), *(slots[n] for n in earlier if slots[n].given_in_call)]:
             slot.replace(None)
         workspace.state = state
         raise
+
+
+# These loops are apart from `fill`, because since Python 3.12 the end of a loop can lie outside its `try`.
+
+
+def _reset(slots: Iterable[InputSlot]) -> None:
+    for slot in slots:
+        slot.reset()
+
+
+def _store(accepted: list[tuple[InputSlot, Any, LoD | None]], workspace: Workspace) -> None:
+    for slot, value, lod in accepted:
+        if lod is None:
+            workspace.guard.note_fill(slot)
+            slot.host[...] = value
+        elif value is None:
+            slot.reset()
+            continue
+        else:
+            slot.store(value)
+        slot.given_in_call = True
+        if lod or slot.lod_came_with_data:
+            slot.set_lod(lod or ())
+            slot.lod_came_with_data = bool(lod)
 
 
 def _detached(value: Any, slot: InputSlot) -> Any:

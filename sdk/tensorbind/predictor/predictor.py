@@ -218,7 +218,7 @@ class Predictor:
         """A predictor with handles and state of its own. Any thread may call this, at any time.
 
         On a GPU, clones that share weights overlap their copies but queue their kernels on one stream.
-        `share_weights=False` loads the model again, so that kernels overlap too.
+        `share_weights=False` loads the model again, so that kernels overlap too, if its files are unchanged.
         """
         session = self._session()
         other = object.__new__(type(self))

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
@@ -9,21 +10,21 @@ from typing import Any, TypeAlias
 
 from tensorbind.dtypes import DataType
 from tensorbind.errors import DeviceError, ModelError
-from tensorbind.graph.outline import is_ort_format
-from tensorbind.graph.skeleton import quantised_skeleton
+from tensorbind.graph.outline import is_ort_format, without_weights
 from tensorbind.graph.specs import spec_of
 from tensorbind.memory.cuda.context import driver
 from tensorbind.place import CPU, Place
 from tensorbind.runtime.diagnose.source import contents
 from tensorbind.runtime.environment import REINSTALL, available_providers, core, ort
 from tensorbind.runtime.integer_products import IntegerProducts
+from tensorbind.runtime.weights import FOLDER_ENTRY
 
 CPU_PROVIDER = "CPUExecutionProvider"
 CUDA_PROVIDER = "CUDAExecutionProvider"
 TENSORRT_PROVIDER = "TensorrtExecutionProvider"
 _WARNING, _ERROR = 2, 3
 _UINT8 = 2
-_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+_QUANTISED = re.compile(rb"Integer|QLinear|QGemm|uantize")
 Providers: TypeAlias = list[tuple[str, dict[str, str]]]
 
 
@@ -75,8 +76,9 @@ def open_model(model: Path | bytes, options: Any, providers: Providers) -> Loade
         del loaded
         loaded = _open_with_casts(model, options, providers, casts)
     with contents(model) as data:  # Now, since the file may change.
-        if (skeleton := quantised_skeleton(data)) is not None:
-            loaded.integer_products = IntegerProducts(skeleton)
+        skeleton = b"" if is_ort_format(data) else without_weights(data)
+    if _QUANTISED.search(skeleton):
+        loaded.integer_products = IntegerProducts(skeleton)
     return loaded
 
 
@@ -104,7 +106,7 @@ def _open_with_casts(
             "from an .ort file. Load the ONNX model instead."
         )
     if isinstance(model, Path):
-        options.add_session_config_entry(_DATA_FOLDER, str(model.parent))
+        options.add_session_config_entry(FOLDER_ENTRY, str(model.parent))
     options.optimized_model_filepath = ""  # The first load has saved the model as it is.
     names = {name: f"{name}/tensorbind/float32" for name in casts}
     loaded = _open(with_float_outputs(data, names), options, providers)

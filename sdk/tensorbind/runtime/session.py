@@ -4,7 +4,6 @@ import ctypes
 import itertools
 import logging
 import sys
-import threading
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -15,6 +14,7 @@ from tensorbind.config import Config
 from tensorbind.errors import DeviceError, GraphCaptureError, ModelError
 from tensorbind.graph.outline import is_ort_format, may_be_random, without_weights
 from tensorbind.graph.specs import spec_of
+from tensorbind.locks import SafeLock
 from tensorbind.memory.cuda.allocator import trim_caches
 from tensorbind.memory.cuda.stream import Stream
 from tensorbind.place import CPU, Place
@@ -56,7 +56,7 @@ class Session:
         self.config = config
         self.threads = options.thread_count(config)
         # Held while work is queued on `stream`, so that one run's copies and kernels stay together.
-        self.launch_lock = threading.RLock()
+        self.launch_lock = SafeLock()
         self.launches = itertools.count(1)
         model_version.from_one_version(config, self._load, lambda _: self._unload())
         _sessions.add(self)

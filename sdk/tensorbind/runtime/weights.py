@@ -19,7 +19,7 @@ from tensorbind.runtime.diagnose.external_data import (
 )
 from tensorbind.runtime.diagnose.source import title
 
-_FOLDER_ENTRY = "session.model_external_initializers_file_folder_path"
+FOLDER_ENTRY = "session.model_external_initializers_file_folder_path"
 # Weights given in memory are embedded in the model, under protobuf's limit.
 _LARGEST_EMBEDDED = (2 << 30) - (1 << 20)
 
@@ -101,7 +101,7 @@ def _copies(model: Path | bytes, folder: Path, names: set[str]) -> Iterator[Path
 def _reading_from(folder: Path, model: Path | bytes, options: Any) -> Path | bytes:
     if isinstance(model, Path) and folder == model.parent:
         return model  # Only by path does onnxruntime follow the links of a hub's cache.
-    options.add_session_config_entry(_FOLDER_ENTRY, str(folder))
+    options.add_session_config_entry(FOLDER_ENTRY, str(folder))
     return _bytes(model)  # onnxruntime 1.24 ignores the entry for a path.
 
 

@@ -1,9 +1,9 @@
 """A stream-ordered cache of pinned or device memory."""
 
-import threading
 from collections import defaultdict, deque
 
 from tensorbind.errors import DeviceOutOfMemoryError
+from tensorbind.locks import SafeLock
 from tensorbind.memory.cuda.context import driver
 from tensorbind.memory.cuda.stream import Fence, wait_for_all
 from tensorbind.place import Place
@@ -45,7 +45,7 @@ class CachingAllocator:
         self._free: defaultdict[int, _FreeList] = defaultdict(deque)
         # Every block's fences, whoever has the block. See Note [Cycles].
         self._fences: dict[int, set[Fence]] = {}
-        self._lock = threading.RLock()
+        self._lock = SafeLock()
 
     def allocate(self, nbytes: int) -> Block:
         """An uninitialised block. Work by its last holder may still be queued; its fences say so."""

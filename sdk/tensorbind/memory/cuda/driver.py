@@ -11,6 +11,7 @@ from cuda.bindings import driver as cu
 from cuda.bindings import runtime as rt
 
 from tensorbind.errors import DeviceError, DeviceOutOfMemoryError
+from tensorbind.locks import SafeLock
 from tensorbind.memory.cuda import kernel
 from tensorbind.place import Place
 from tensorbind.process import this_process
@@ -39,7 +40,7 @@ class Driver:
         self.process = this_process()
         # A wait for the whole device spoils any graph capture on it. So captures hold this lock, and so
         # does whatever makes such a wait: freeing memory, and loading or unloading a model.
-        self.device_wide = threading.RLock()
+        self.device_wide = SafeLock()
         self._thread = _ThisThread()
 
     def device_count(self) -> int:
