@@ -37,6 +37,7 @@ from tensorbind.place import Place
 from tensorbind.pool import PredictorPool
 from tensorbind.predictor import InputHandle, OutputHandle, Predictor, create_predictor
 from tensorbind.runtime.cuda.graphs import GraphStatus
+from tensorbind.runtime.optimizing import AppliedPasses
 from tensorbind.state.saved import SavedState
 from tensorbind.tensor import (
     AddressOperation,
@@ -54,6 +55,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AddressOperation",
+    "AppliedPasses",
     "ArgumentError",
     "ClosedError",
     "ConcurrentUseError",

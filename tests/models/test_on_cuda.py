@@ -171,6 +171,6 @@ def test_a_steady_minilm_run_with_a_graph_makes_at_most_16_cuda_calls(mock):
     assert_like_the_cpu(p, public.minilm(), [feed] * 4)
     mock.reset_counts()
     through_handles(p, feed)
-    calls = {name: count for name, count in mock.calls().items() if not name.startswith("bytes ")}
+    calls = {name: count for name, count in mock.calls().items() if name.startswith("cu")}
     assert calls["cudaGraphLaunch"] == 1
     assert sum(calls.values()) <= 16, calls

@@ -259,10 +259,10 @@ def test_running_out_of_memory_for_the_results_does_not_advance_the_state(monkey
 @pytest.mark.parametrize("traced", ["import", "runs"])
 def test_a_tracer_that_reads_variables_changes_neither_results_nor_allocations(traced):
     program = f"""
-import sys, warnings
-warnings.filterwarnings("ignore", "assigning None to unbound local")  # Python 3.12, about the tracer.
+import sys
 def tracer(frame, event, _):
-    frame.f_locals
+    if "tensorbind" in frame.f_globals.get("__name__", "") and frame.f_code.co_name != "<module>":
+        frame.f_locals  # In a module, this breaks comprehensions under Python 3.12.
     return tracer
 sys.settrace(tracer if {traced == "import"} else None)
 from tests.support.graphs import *

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from tensorbind.cli import bench, compare, convert, demo, doctor, inspect, run, serve, tune
+from tensorbind.cli import bench, compare, convert, demo, doctor, inspect, optimize, run, serve, tune
 from tensorbind.cli.failures import PlainGroup, reporting_failures
 
 app = typer.Typer(
@@ -45,6 +45,7 @@ _add(run.run)
 _add(bench.bench)
 _add(compare.compare)
 _add(tune.tune)
+_add(optimize.optimize)
 _add(doctor.doctor)
 _add(convert.convert)
 _add(serve.serve)

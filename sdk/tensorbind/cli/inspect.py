@@ -9,7 +9,7 @@ import typer
 from tensorbind.cli.failures import CHECK_FAILED
 from tensorbind.cli.options import Device, Json, Model
 from tensorbind.cli.output import note, progress, show, table
-from tensorbind.cli.wording import counted
+from tensorbind.cli.wording import counted, passes_lines
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -49,6 +49,7 @@ def _view(result: "Inspection") -> Iterator["RenderableType"]:
     yield f"Nodes: {result.nodes:,} ({_some(operators)})"
     if result.metadata:
         yield f"Metadata: {_some([f'{key}={value[:40]!r}' for key, value in result.metadata.items()])}"
+    yield from passes_lines(result.passes.applied, result.passes.left_out)
     sides = {"Input": result.inputs, "Overridable": result.overridable, "Output": result.outputs}
     for side, specs in sides.items():
         if specs:

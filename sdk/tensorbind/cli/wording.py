@@ -28,3 +28,8 @@ def counted(count: int, noun: str) -> str:
 def workload(shapes: Mapping[str, Sequence[int]], generated: Sequence[str]) -> str:
     listed = (f"{name} {list(shape)}{' (generated)' * (name in generated)}" for name, shape in shapes.items())
     return f"Inputs: {', '.join(listed) or 'none'}"
+
+
+def passes_lines(applied: dict[str, int], left_out: dict[str, str]) -> list[str]:
+    done = ", ".join(f"{name} ({count})" for name, count in applied.items())
+    return [f"Passes: {done or 'none'}", *(f"  Left out {name}: {why}" for name, why in left_out.items())]

@@ -15,12 +15,14 @@ from tensorbind.config.providers import CudaOptions, Provider
 from tensorbind.config.ragged import Ragged
 from tensorbind.config.state import State
 from tensorbind.errors import ArgumentError, ConfigError, suggestion
+from tensorbind.graph.catalogue import PASSES as PASS_NAMES
 from tensorbind.place import Place
 
 if TYPE_CHECKING:
     import onnx
 
 ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto"
+Reduction: TypeAlias = Annotated[Literal["all", "first", "last", "mean", "max"], BeforeValidator(folded)]
 
 CONFIG_SUFFIXES = (".toml", ".json", ".yaml", ".yml")
 MAX_THREADS = 1024
@@ -47,6 +49,10 @@ class Config(Settings):
     """Whether idle threads spin. None spins during a run and stops after it."""
     optimization: Annotated[Literal["none", "basic", "extended", "all"], BeforeValidator(folded)] = "all"
     """How far onnxruntime rewrites the graph at load."""
+    passes: Literal["auto", False] | tuple[Name, ...] = "auto"
+    """tensorbind's own rewrites of the graph: those that suit, none, or the ones named."""
+    outputs: dict[Name, Reduction] | None = None
+    """The outputs or inner values to compute, each whole or reduced along its length. None is all outputs."""
     optimized_cache: bool | Path = False
     """Keep the optimised model for the next load: in this folder, or with True in the user's cache."""
     providers: tuple[Provider, ...] = ()
@@ -145,6 +151,29 @@ class Config(Settings):
         if not isinstance(value, str | os.PathLike):
             raise ValueError(f"should be true, false or a folder, but it is {brief(value)}.")
         return absolute_path(value, info)
+
+    @field_validator("passes", mode="wrap")
+    @classmethod
+    def _pass_names(cls, value: object, _: object) -> str | bool | tuple[str, ...]:
+        if (switch := _switch(value)) is not None or folded(value) == "auto":
+            return switch is not False and "auto"
+        names = [value] if isinstance(value, str) else value
+        if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+            raise ValueError(f"should be 'auto', false or the names of passes, but it is {brief(value)}.")
+        for name in names:
+            if name not in PASS_NAMES:
+                raise ValueError(f"names no pass {brief(name)}. {suggestion(name, PASS_NAMES)}")
+        return tuple(names)
+
+    @field_validator("outputs", mode="before")
+    @classmethod
+    def _names_or_reductions(cls, value: object) -> object:
+        names = [value] if isinstance(value, str) else value
+        if names is not None and isinstance(names, list | tuple | Mapping) and not names:
+            raise ValueError("names no output. Name at least one, or leave it out for all.")
+        if isinstance(names, list | tuple) and all(isinstance(name, str) for name in names):
+            return dict.fromkeys(names, "all")
+        return names
 
     @field_validator("cuda_graphs", mode="before")
     @classmethod

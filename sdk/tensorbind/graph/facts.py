@@ -1,6 +1,8 @@
 """What is known of a graph's values before it runs: types, shapes, and the elements of small tensors."""
 
-from collections.abc import Hashable, Sequence
+import math
+import operator
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,6 +14,16 @@ from tensorbind.graph.walking import attributes_of
 MOST_ELEMENTS = 64
 INDEX_TYPES = {onnx.TensorProto.INT32, onnx.TensorProto.INT64}
 
+_FUNCTIONS: dict[str, Callable[..., int]] = {
+    "Broadcast": max,
+    "Div": operator.floordiv,
+    "Max": max,
+    "Min": min,
+    "Mod": operator.mod,
+    "Range": lambda *bounds: len(range(*bounds)),
+    "Slice": lambda size, *bounds: len(range(size)[slice(*bounds)]),
+}
+
 Dims: TypeAlias = list[Dim]
 Elements: TypeAlias = list[Any]
 """A small tensor, flat. Each element is a number or a Size."""
@@ -22,6 +34,8 @@ class Origin:
     """Where a symbol comes from: it is a function of other symbols, or else belongs to a value."""
 
     parents: frozenset[int] = frozenset()
+    recipe: tuple[Any, ...] = ()
+    """The function's name, and its operands."""
     value: str | None = None
     is_element: bool = False
     """Whether it is an element of `value`, and so may be negative. Otherwise it is the size of an axis."""
@@ -55,8 +69,30 @@ class Facts:
         """A size that no polynomial gives. The same function of the same operands is the same symbol."""
         key = function, *operands
         if key not in self._derived:
-            self._derived[key] = self.symbol(Origin(frozenset().union(*map(symbols_of, operands))))
+            self._derived[key] = self.symbol(Origin(frozenset().union(*map(symbols_of, operands)), key))
         return self._derived[key]
+
+    def evaluate(self, size: Any, free: Callable[[int], int]) -> Any:
+        """The number that a size is, given that of each symbol that is no function of others."""
+
+        def value(symbol: int) -> int:
+            function, *operands = self.origins[symbol].recipe or ("",)
+            if function not in _FUNCTIONS:
+                return free(symbol)
+            return _FUNCTIONS[function](*(self.evaluate(operand, free) for operand in operands))
+
+        if not isinstance(size, Size):
+            return size
+        return sum(count * math.prod(map(value, symbols)) for symbols, count in size.terms.items())
+
+    def roots(self, size: Any) -> set[int]:
+        """The symbols that a size is a function of, at any remove."""
+        found, unseen = set(), list(symbols_of(size))
+        while unseen:
+            if (symbol := unseen.pop()) not in found:
+                found.add(symbol)
+                unseen += self.origins[symbol].parents
+        return found
 
     def is_natural(self, value: Any) -> bool:
         """Whether an element is never negative."""

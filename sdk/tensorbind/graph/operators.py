@@ -1,8 +1,11 @@
 """Families of operators, as `operator_name` spells them."""
 
+from onnx import TensorProto
+
 from tensorbind.graph.walking import names
 
 MICROSOFT, ML = "com.microsoft", "ai.onnx.ml"
+FLOAT_TYPES = {TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16}
 
 COMPARISONS = names("Equal Greater GreaterOrEqual Less LessOrEqual")
 PREDICATES = COMPARISONS | names("IsInf IsNaN RegexFullMatch")

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
@@ -12,6 +13,7 @@ RANDOM_OPERATORS = frozenset(
     {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
     | {"BiasDropout", "BitmaskBiasDropout", "BitmaskDropout", "Sampling"}
 )
+_MAYBE_RANDOM = re.compile("|".join([*RANDOM_OPERATORS, "Dropout"]).encode())
 # By message, the numbers of the fields that lead to nodes or tensors, and the message that each holds.
 _PATHS_TO_NODES = {
     "model": {7: "graph", 25: "function"},
@@ -32,6 +34,7 @@ OWN_FILE = "/"
 _LARGEST_KEPT = 1024
 # How the key of a tensor's `location` entry is encoded. Without it, nothing need be walked.
 _LOCATION_KEY = b"\n\x08location"
+_OWN_ENTRY = _LOCATION_KEY + b"\x12\x01" + OWN_FILE.encode()
 _DTYPES = {dtype.value: dtype for dtype in DataType if dtype is not DataType.STRING}
 _NUMBER, _SIZED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
@@ -70,11 +73,16 @@ def is_ort_format(data: Contents) -> bool:
     return data[4:8] == b"ORTM"
 
 
-def may_be_random(data: Contents) -> bool:
+def may_have(skeleton: bytes, operator: str) -> bool:
+    """False only if no node of an ONNX model is of this type. Give the model without its weights."""
+    return bytes([_NODE_OPERATOR << 3 | _SIZED, len(operator)]) + operator.encode() in skeleton
+
+
+def may_be_random(data: bytes) -> bool:
     """Whether a model that onnxruntime has loaded has a random operator, at any depth."""
     if is_ort_format(data):  # It has each name after its length.
         spelled = (len(name).to_bytes(4, "little") + name.encode() for name in (*RANDOM_OPERATORS, "Dropout"))
-        return any(map(data[:].__contains__, spelled))
+        return any(map(data.__contains__, spelled))
     random = {name.encode() for name in RANDOM_OPERATORS}
     unread = [("model", 0, len(data))]
     while unread:
@@ -82,7 +90,7 @@ def may_be_random(data: Contents) -> bool:
         inputs, operator, paths = 0, b"", _PATHS_TO_NODES[message]
         for number, kind, _, start, end in _fields(data, *extent):
             if number in paths and kind == _SIZED:
-                unread.append((paths[number], start, end))
+                unread += [(paths[number], start, end)] * bool(_MAYBE_RANDOM.search(data, start, end))
             elif message == "node":
                 inputs += number == _NODE_INPUT
                 operator = data[start:end] if number == _NODE_OPERATOR else operator
@@ -90,6 +98,28 @@ def may_be_random(data: Contents) -> bool:
         if operator in random or (operator == b"Dropout" and inputs > 2):
             return True
     return False
+
+
+def may_have_external_data(skeleton: bytes) -> bool:
+    """False only if every tensor of a model that `without_weights` gave lies in the model's own file."""
+    return skeleton.count(_LOCATION_KEY) > skeleton.count(_OWN_ENTRY)
+
+
+def declared_scalars(data: Contents) -> set[str]:
+    """The inputs and outputs of an ONNX model whose shape is declared, and has no axis."""
+
+    def inner(extents: list[tuple[int, int]], *numbers: int) -> list[tuple[int, int]]:
+        fields = (field for extent in extents for field in _fields(data, *extent))
+        return [
+            (start, end) for number, kind, _, start, end in fields if number in numbers and kind == _SIZED
+        ]
+
+    found = set[str]()
+    for value in [] if is_ort_format(data) else inner(inner([(0, len(data))], 7), 11, 12):
+        shapes = inner(inner(inner([value], 2), 1), 2)  # Its type, that of a tensor, and its shape.
+        if shapes and not inner(shapes, 1):
+            found.update(os.fsdecode(data[start:end]) for start, end in inner([value], 1))
+    return found
 
 
 def external_tensors(data: Contents) -> list[ExternalTensor]:
@@ -108,17 +138,18 @@ def external_tensors(data: Contents) -> list[ExternalTensor]:
     return found
 
 
-def with_tensors_inside(data: bytes, read: Callable[[ExternalTensor], bytes]) -> bytes:
-    """A copy of the model in which each external tensor holds what `read` gives for it."""
+def with_tensors_inside(data: bytes, read: Callable[[ExternalTensor], bytes | None]) -> list[bytes]:
+    """The pieces of a copy of the model, in which each external tensor holds what `read` gives, if any."""
 
     def pieces(message: str, *extent: int) -> list[bytes]:
         fields = _fields(data, *extent)
         if message == "tensor":
-            if (tensor := _if_external(data, *extent, in_main_graph=False)) is None:
+            tensor = _if_external(data, *extent, in_main_graph=False)
+            if tensor is None or (values := read(tensor)) is None:
                 return [data[slice(*extent)]]
             dropped = _RAW_DATA, _EXTERNAL_DATA, _DATA_LOCATION
             kept = [data[head:end] for number, _, head, _, end in fields if number not in dropped]
-            return kept + _field(_RAW_DATA, [read(tensor)])
+            return kept + _field(_RAW_DATA, [values])
         result, paths = [], _PATHS_TO_TENSORS[message]
         for number, kind, head, start, end in fields:
             if kind == _SIZED and number in paths and data.find(_LOCATION_KEY, start, end) >= 0:
@@ -127,7 +158,7 @@ def with_tensors_inside(data: bytes, read: Callable[[ExternalTensor], bytes]) ->
                 result.append(data[head:end])
         return result
 
-    return b"".join(pieces("model", 0, len(data))) if external_tensors(data) else data
+    return pieces("model", 0, len(data)) if external_tensors(data) else [data]
 
 
 def without_weights(data: Contents) -> bytes:

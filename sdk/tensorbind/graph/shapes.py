@@ -227,6 +227,10 @@ class GraphShapes(Facts):
             ]
         if op == "Reshape":
             return self._reshaped(node, keeps_zeros=bool(attributes.get("allowzero")))
+        if op in ("Conv", "ConvTranspose") and node.input[0] not in self.dims:
+            weights = self.dims[node.input[1]]
+            channels = weights[0] if op == "Conv" else weights[1] * attributes.get("group", 1)
+            return [None, channels, *[None] * len(weights[2:])]
         dims = self.dims[node.input[0]]
         if op == "Expand" and (target := self.integers(node.input[1])) is not None:
             return self.broadcast([dims, target])

@@ -1,7 +1,7 @@
 """The one walk over a model's subgraphs and functions, and the names that it finds there."""
 
 import graphlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import onnx
@@ -72,3 +72,11 @@ def opset_of(model: onnx.ModelProto) -> int:
 def names(listed: str, domain: str = "") -> frozenset[str]:
     """A set of operators as `operator_name` spells them, from a list with spaces."""
     return frozenset(f"{domain}.{name}" if domain else name for name in listed.split())
+
+
+def relocate(model: onnx.ModelProto, locations: Mapping[str, str]) -> None:
+    """Give the files of external data these other names."""
+    for tensor in all_tensors(model) if any(old != new for old, new in locations.items()) else ():
+        for entry in tensor.external_data:
+            if entry.key == "location":
+                entry.value = locations.get(entry.value, entry.value)

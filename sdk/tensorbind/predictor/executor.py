@@ -39,7 +39,9 @@ class Executor:
         growing = {pair.output: (pair.input, pair.grows) for pair in self.pairs if pair.grows is not None}
         self._gpu = CudaRunner(session, growing, callers_stream) if place.is_cuda else None
         self.runner = runner = self._gpu or Runner(session, growing)
-        self._specs = session.inputs, session.outputs
+        # State that `outputs` does not name is fed back, and not shown.
+        shown = [spec for spec in session.outputs if config.outputs is None or spec.name in config.outputs]
+        self._specs = session.inputs, shown
         self._ragged = None
         if config.ragged is not None:
             # A tenth of the import, which few models need.

@@ -8,8 +8,8 @@ thread alone uses it, that thread is the `owner_thread`, and there are no turns 
 
 Note [Interrupts]. CPython raises a signal's exception, and switches threads, only on entering a function,
 after a call into C, and at the end of a loop. So assignments with no call between them happen together or
-not at all, and a `finally` that only assigns always completes. A plain lock cannot be used that way, because the
-exception may come between `acquire()` and the `try`: use a SafeLock.
+not at all, and a `finally` that only assigns always completes. A plain lock cannot be used that way, because
+the exception may come between `acquire()` and the `try`: use a SafeLock.
 """
 
 import time

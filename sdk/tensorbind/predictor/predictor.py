@@ -28,6 +28,7 @@ from tensorbind.predictor.feeding import Inputs
 from tensorbind.predictor.handles import InputHandle, OutputHandle
 from tensorbind.predictor.warmup import warm_up
 from tensorbind.runtime.cuda.graphs import GraphStatus
+from tensorbind.runtime.optimizing import AppliedPasses
 from tensorbind.runtime.runner import Runner
 from tensorbind.runtime.session import Session
 from tensorbind.state.saved import SavedState
@@ -104,6 +105,10 @@ class Predictor:
     def graph_status(self) -> GraphStatus:
         """How many CUDA graphs were captured and replayed, and why runs go without one."""
         return self._session().graphs.status()
+
+    def applied_passes(self) -> AppliedPasses:
+        """What was rewritten at load, and what was left out and why."""
+        return copy.deepcopy(self._session().passes)
 
     def stats(self) -> dict[str, int]:
         """Counts of `runs`, and of the slow steps in them: `binds`, `allocations` and `reruns`.

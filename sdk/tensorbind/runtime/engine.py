@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import re
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
@@ -10,11 +9,11 @@ from typing import Any, TypeAlias
 
 from tensorbind.dtypes import DataType
 from tensorbind.errors import DeviceError, ModelError
-from tensorbind.graph.outline import is_ort_format, without_weights
+from tensorbind.graph.outline import is_ort_format
 from tensorbind.graph.specs import spec_of
 from tensorbind.memory.cuda.context import driver
 from tensorbind.place import CPU, Place
-from tensorbind.runtime.diagnose.source import contents
+from tensorbind.runtime.diagnose.source import skeleton
 from tensorbind.runtime.environment import REINSTALL, available_providers, core, ort
 from tensorbind.runtime.integer_products import IntegerProducts
 from tensorbind.runtime.weights import FOLDER_ENTRY
@@ -24,7 +23,7 @@ CUDA_PROVIDER = "CUDAExecutionProvider"
 TENSORRT_PROVIDER = "TensorrtExecutionProvider"
 _WARNING, _ERROR = 2, 3
 _UINT8 = 2
-_QUANTISED = re.compile(rb"Integer|QLinear|QGemm|uantize")
+_QUANTISED = b"Integer", b"QLinear", b"QGemm", b"uantize"
 Providers: TypeAlias = list[tuple[str, dict[str, str]]]
 
 
@@ -75,10 +74,9 @@ def open_model(model: Path | bytes, options: Any, providers: Providers) -> Loade
     if casts := _casts_needed(loaded.session):
         del loaded
         loaded = _open_with_casts(model, options, providers, casts)
-    with contents(model) as data:  # Now, since the file may change.
-        skeleton = b"" if is_ort_format(data) else without_weights(data)
-    if _QUANTISED.search(skeleton):
-        loaded.integer_products = IntegerProducts(skeleton)
+    data = skeleton(model)  # Now, since the file may change.
+    if not is_ort_format(data) and any(word in data for word in _QUANTISED):
+        loaded.integer_products = IntegerProducts(data)
     return loaded
 
 

@@ -5,25 +5,14 @@ from pathlib import Path
 
 from tensorbind.config import Config
 from tensorbind.errors import ConfigError
+from tensorbind.graph.outline import declared_scalars
+from tensorbind.runtime.diagnose.source import skeleton
 from tensorbind.runtime.weights import self_contained
-
-# Parsing holds a second copy of the file, which is too dear for a hint about a large model.
-_LARGEST_PARSED = 512 << 20
 
 
 def scalar_names(model: Path | bytes) -> set[str]:
     """The inputs and outputs that are declared with rank 0."""
-    from tensorbind.graph.reading import read_model
-
-    size = len(model) if isinstance(model, bytes) else model.stat().st_size
-    proto = read_model(model) if size <= _LARGEST_PARSED else None
-    if proto is None:
-        return set()
-    return {
-        value.name
-        for value in (*proto.graph.input, *proto.graph.output)
-        if value.type.tensor_type.HasField("shape") and not value.type.tensor_type.shape.dim
-    }
+    return declared_scalars(skeleton(model))
 
 
 def in_float16(config: Config) -> bytes:

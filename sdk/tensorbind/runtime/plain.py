@@ -8,7 +8,7 @@ import numpy as np
 from tensorbind.config import Config
 from tensorbind.graph.specs import spec_of
 from tensorbind.place import CPU
-from tensorbind.runtime import loading, options
+from tensorbind.runtime import loading, optimizing, options
 from tensorbind.runtime.control import RunControl, watchdog
 from tensorbind.runtime.failures import run_failure
 from tensorbind.runtime.session import choose_place
@@ -18,14 +18,15 @@ _MOST_SECONDS = 120  # On random input, a model that loops may never stop.
 
 
 def plain_session(config: Config) -> Any:
-    """An InferenceSession with the Config's model, device and threads, and onnxruntime's own spinning."""
+    """A session with the Config's outputs, device and threads, onnxruntime's own spinning, and no passes."""
     config = config.replace(spinning=config.spinning is not False, cuda_graphs=False, profile=None)
     place = choose_place(config)
+    config = optimizing.prepare(config.replace(passes=False), place.kind, False).config
     return loading.load(config, place, options.providers(config, place, None)).session
 
 
 def load_on_cpu(model: bytes) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
-    """The function that runs `model`, for graph/ to check its passes with. Results are the caller's own."""
+    """The function that runs `model`, for graph/ to compare whole models. Results are the caller's own."""
     config = Config(model)
     loaded = loading.load(config, CPU, options.providers(config, CPU, None))
     specs = {value.name: spec_of(value, is_scalar=False) for value in loaded.session.get_inputs()}

@@ -8,21 +8,22 @@ import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from tensorbind.config import Config
 from tensorbind.errors import DeviceError, GraphCaptureError, ModelError
-from tensorbind.graph.outline import is_ort_format, may_be_random, without_weights
+from tensorbind.graph.outline import may_be_random
 from tensorbind.graph.specs import spec_of
 from tensorbind.locks import SafeLock
 from tensorbind.memory.cuda.allocator import trim_caches
 from tensorbind.memory.cuda.stream import Stream
 from tensorbind.place import CPU, Place
 from tensorbind.process import after_fork
-from tensorbind.runtime import loading, model_file, model_version, options
+from tensorbind.runtime import loading, model_file, model_version, optimizing, options
 from tensorbind.runtime.cuda import readiness
 from tensorbind.runtime.cuda.graphs import CudaGraphCache
-from tensorbind.runtime.diagnose.source import contents
+from tensorbind.runtime.diagnose.source import skeleton
 from tensorbind.runtime.engine import (
     CPU_PROVIDER,
     CUDA_PROVIDER,
@@ -67,12 +68,11 @@ class Session:
 
     @cached_property
     def graph(self) -> "onnx.ModelProto | None":
-        """The model without its weights. None if it is no ONNX file, or has changed since it was loaded."""
-        from tensorbind.graph.reading import read_model  # It imports onnx, which is slow.
+        """The model before the passes, without weights. None if it is no ONNX file, or has since changed."""
+        from tensorbind.runtime.rewriting import selected_graph  # It imports onnx, which is slow.
 
         try:
-            with contents(self.config.model) as data:
-                graph = None if is_ort_format(data) else read_model(without_weights(data))
+            graph = selected_graph(self.config)
         except (OSError, ModelError, RecursionError):
             return None
         return graph if self.is_current() else None
@@ -93,7 +93,9 @@ class Session:
         self.unread_inputs: frozenset[str] = frozenset()
         if self.place.is_cuda:
             try:
-                self._load_on_gpu()
+                readiness.check_card(self.place)
+                self.stream = Stream.create(self.place.device_id)
+                _, prepared = optimizing.load(config, self.place, self.threads, self._load_on_gpu)
             except DeviceError as error:
                 if config.device != "auto" or isinstance(error, GraphCaptureError):
                     raise
@@ -103,13 +105,15 @@ class Session:
         if not self.place.is_cuda:
             obstacle = "The model runs on the CPU." if config.cuda_graphs else "cuda_graphs is off."
             self.graphs = CudaGraphCache(config, None, obstacle)
-            self.model = loading.load(config, CPU, options.providers(config, CPU, None))
-        self._read_interface()
+            providers = options.providers(config, CPU, None)
+            self.model, prepared = optimizing.load(
+                config, CPU, self.threads, lambda c: loading.load(c, CPU, providers)
+            )
+        self.passes = prepared.passes
+        self._read_interface(prepared)
 
-    def _load_on_gpu(self) -> None:
-        config, place = self.config, self.place
-        readiness.check_card(place)
-        self.stream = Stream.create(place.device_id)
+    def _load_on_gpu(self, config: Config) -> None:
+        place, self.unread_inputs = self.place, frozenset()
         obstacle: str | None = "cuda_graphs is off."
         if config.cuda_graphs:
             from tensorbind.runtime.cuda.capture_plan import plan_capture  # It imports onnx, which is slow.
@@ -126,19 +130,23 @@ class Session:
                 f"{', '.join(nodes[:10])}. Allow them, or export the model without them."
             )
 
-    def _read_interface(self) -> None:
+    def _read_interface(self, prepared: optimizing.Prepared) -> None:
         session = self.model.session
         inputs, outputs = session.get_inputs(), session.get_outputs()
+        shapes = prepared.output_shapes
+        outputs = [
+            SimpleNamespace(name=v.name, type=v.type, shape=shapes.get(v.name, v.shape)) for v in outputs
+        ]
         overridable = session.get_overridable_initializers()
         in_doubt = any(not value.shape for value in (*inputs, *overridable, *outputs))
-        scalars = model_file.scalar_names(self.config.model) if in_doubt else set()
+        scalars = model_file.scalar_names(prepared.config.model) if in_doubt else set()
         self.inputs = [spec_of(value, is_scalar=value.name in scalars) for value in inputs]
         self.inputs += [
             spec_of(value, is_scalar=value.name in scalars, optional=True) for value in overridable
         ]
         self.outputs = list({v.name: spec_of(v, is_scalar=v.name in scalars) for v in outputs}.values())
-        with contents(self.config.model) as data:  # A model that can be captured is known not to be random.
-            is_random = not self.graphs.enabled and may_be_random(data)
+        # A model that can be captured is known not to be random.
+        is_random = not self.graphs.enabled and may_be_random(skeleton(self.config.model))
         self.may_run_twice = not is_random and not self.config.custom_ops
         self.overridable = {value.name for value in overridable}
         self.outputs_bind = all(spec.is_bindable and not spec.optional for spec in self.outputs)

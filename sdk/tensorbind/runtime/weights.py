@@ -73,7 +73,7 @@ def _embedded(model: Path | bytes, folder: Path) -> bytes:
             file.seek(offset)
             return file.read(length)
 
-    return with_tensors_inside(_bytes(model), read)
+    return b"".join(with_tensors_inside(_bytes(model), read))
 
 
 def _can_hand_over(folder: Path, names: list[str]) -> bool:

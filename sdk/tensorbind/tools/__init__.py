@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from tensorbind.tools.doctor import diagnose
     from tensorbind.tools.inputs import Inputs
     from tensorbind.tools.inspection import inspect_model
+    from tensorbind.tools.optimize import optimize_model
     from tensorbind.tools.run import run_model
     from tensorbind.tools.tune import tune_model
 
@@ -22,6 +23,7 @@ __all__ = [
     "compare_outputs",
     "diagnose",
     "inspect_model",
+    "optimize_model",
     "run_demo",
     "run_model",
     "tune_model",
@@ -33,6 +35,7 @@ _MODULES = {
     "compare_outputs": "compare",
     "diagnose": "doctor",
     "inspect_model": "inspection",
+    "optimize_model": "optimize",
     "run_demo": "demo",
     "run_model": "run",
     "tune_model": "tune",

@@ -17,7 +17,6 @@ from tensorbind.graph.walking import attributes_of, names, operator_name
 
 # A score this low has no weight after a softmax.
 _MASKING = -1000.0
-_FLOATS = {TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16}
 _KEEPING_VALUES = names("Dropout Expand Identity Slice Split Tile Transpose")
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Abs": np.abs,
@@ -93,10 +92,11 @@ class PaddingTracer(AxisTracer):
 
     def after_unknown(self, node: NodeProto, unknown: Trace) -> Trace:
         reads_floats = any(
-            self[name].level is Level.UNKNOWN and self.shapes.types.get(name, TensorProto.FLOAT) in _FLOATS
+            self[name].level is Level.UNKNOWN
+            and self.shapes.types.get(name, TensorProto.FLOAT) in family.FLOAT_TYPES
             for name in node.input
         )
-        truncates = node.op_type == "Cast" and attributes_of(node)["to"] not in _FLOATS
+        truncates = node.op_type == "Cast" and attributes_of(node)["to"] not in family.FLOAT_TYPES
         hides = reads_floats and (truncates or operator_name(node) in _HIDING)
         return Trace(Level.SPOILT, cause=unknown.cause) if hides else unknown
 

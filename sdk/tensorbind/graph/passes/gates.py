@@ -4,12 +4,12 @@ import numpy as np
 from onnx import helper
 
 from tensorbind.graph.editing import Graph, is_operator
+from tensorbind.graph.facts import Origin
 from tensorbind.graph.passes.convolution import Convolution
 
 
-def fold_gate_shortcuts(graph: Graph) -> int:
+def fold_gate_shortcuts(graph: Graph) -> None:
     """Compute `x + x * gate` as `x * (gate + 1)`: the gate has one value per channel, and x is large."""
-    count = 0
     for total in graph.find("Add"):
         for source, gated in (total.input, reversed(total.input)):
             product = graph.producer(gated)
@@ -20,14 +20,16 @@ def fold_gate_shortcuts(graph: Graph) -> int:
                 continue
             raised = helper.make_node("Add", [gate, graph.store(np.ones((), np.float32))], [graph.new_name()])
             scaled = helper.make_node("Mul", [source, raised.output[0]], total.output)
-            graph.replace([product, total], [raised, scaled])
-            count += 1
+            dims = graph.shapes.dims[gate]
+            whole = [*dims[:2], *(graph.shapes.symbol(Origin()) for _ in dims[2:])]
+            graph.replace([product, total], [raised, scaled], floats={source: whole, gate: dims})
             break
-    return count
 
 
 def _is_gate(graph: Graph, name: str) -> bool:
     squash = graph.producer(name)
     if squash is None or not is_operator(squash, "HardSigmoid", "Sigmoid"):
         return False
-    return Convolution.of(graph, graph.producer(squash.input[0])) is not None
+    dims = graph.shapes.dims.get(name, [])
+    is_small = len(dims) > 2 and all(size == 1 for size in dims[2:])
+    return is_small and Convolution.of(graph, graph.producer(squash.input[0])) is not None

@@ -4,33 +4,36 @@ import numpy as np
 from onnx import NodeProto, helper
 
 from tensorbind.graph.editing import Graph, is_operator
+from tensorbind.graph.passes.convolution import rank_and_channels
+from tensorbind.graph.walking import attributes_of
 
 
-def fuse_hard_swish(graph: Graph) -> int:
+def fuse_hard_swish(graph: Graph) -> None:
     """Compute `clip(x + 3, 0, 6) / 6` as one HardSigmoid, also where a product comes before the division.
 
     onnxruntime can run that inside its blocked layout, which Clip would make it leave and enter again.
     """
-    count = 0
     for clip in graph.find("Clip"):
         shift = graph.producer(clip.input[0])
         if shift is None or not is_operator(shift, "Add") or graph.only_reader(clip.input[0]) is not clip:
             continue
         source = _other_operand(graph, shift, 3)
         after = graph.only_reader(clip.output[0])
-        if source is None or after is None or [_scalar(graph, name) for name in clip.input[1:]] != [0, 6]:
+        bounds = [attributes_of(clip).get(name) for name in ("min", "max")]
+        if (
+            source is None
+            or after is None
+            or ([_scalar(graph, name) for name in clip.input[1:]] or bounds) != [0, 6]
+        ):
             continue
         last = graph.only_reader(after.output[0])
         if _divides_by_six(graph, after):
             graph.replace([shift, clip, after], [_hard_sigmoid(source, after.output[0])])
-            count += 1
         elif last is not None and is_operator(after, "Mul") and _divides_by_six(graph, last):
             factor = after.input[after.input[0] == clip.output[0]]
             gate = _hard_sigmoid(source, graph.new_name())
             product = helper.make_node("Mul", [factor, gate.output[0]], last.output)
             graph.replace([shift, clip, after, last], [gate, product])
-            count += 1
-    return count
 
 
 def _hard_sigmoid(source: str, result: str) -> NodeProto:
@@ -48,7 +51,7 @@ def _other_operand(graph: Graph, node: NodeProto, value: float) -> str | None:
     for other, name in (node.input, reversed(node.input)):
         constant = graph.constant(name)
         if constant is not None and _scalar(graph, name) == value:
-            rank, _ = graph.rank_and_channels(other) or (0, 0)
+            rank, _ = rank_and_channels(graph, other) or (0, 0)
             return str(other) if constant.ndim <= rank else None
     return None
 

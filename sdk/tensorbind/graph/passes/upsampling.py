@@ -11,12 +11,11 @@ _ACTIVATIONS = ("Relu", "LeakyRelu", "Sigmoid", "HardSigmoid", "Tanh")
 _WIDEST_MERGED_BLOCK = 2  # Working on a folded image multiplies the arithmetic by the block's area.
 
 
-def unfold_transposed_convolutions(graph: Graph) -> int:
+def unfold_transposed_convolutions(graph: Graph) -> None:
     """Run a ConvTranspose whose windows do not overlap as a 1x1 Conv and a DepthToSpace.
 
     Its activation, and a second such ConvTranspose of few channels, run before the pixels are spread out.
     """
-    count = 0
     for first in Convolution.find(graph, "ConvTranspose"):
         block = _block(first)
         if block is None:
@@ -30,14 +29,12 @@ def unfold_transposed_convolutions(graph: Graph) -> int:
             _take_activation(graph, old, new)
             block *= inner
         spread = helper.make_node("DepthToSpace", new[-1].output, old[-1].output, blocksize=block)
-        graph.replace(old, [*new, spread])
-        count += 1
-    return count
+        graph.replace(old, [*new, spread], floats={first.node.input[0]: first.source_dims()})
 
 
 def _block(convolution: Convolution) -> int | None:
     """The side of the square that each input pixel becomes, if those squares tile the output."""
-    kernel, settings = list(convolution.weights.shape[2:]), convolution.settings
+    kernel, settings = list(convolution.shape[2:]), convolution.settings
     square = len(kernel) == 2 and kernel[0] == kernel[1] > 1
     plain = not any(settings.get("output_padding", ())) and "output_shape" not in settings
     dense = all(step == 1 for step in settings.get("dilations", ()))
@@ -46,7 +43,7 @@ def _block(convolution: Convolution) -> int | None:
 
 
 def _worth_merging(second: Convolution, block: int) -> bool:
-    return block <= _WIDEST_MERGED_BLOCK and second.weights.shape[1] <= 4
+    return block <= _WIDEST_MERGED_BLOCK and second.shape[1] <= 4
 
 
 def _unfolded(convolution: Convolution, folded: int) -> tuple[Array, Array]:

@@ -17,7 +17,6 @@ from tensorbind.runtime import engine
 from tensorbind.runtime.cores import usable_cores
 
 _PROFILE_PREFIX = "tensorbind_profile"
-_FEW_CORES = 2  # More threads need a whole batch to share out.
 
 
 class Config(ModelCalls, IgnoredCalls, RefusedCalls):
@@ -161,8 +160,7 @@ class Config(ModelCalls, IgnoredCalls, RefusedCalls):
     def to_tensorbind_config(self) -> native.Config:
         """The same as a `tensorbind.Config`. Blocks while the model is converted, unless it is cached."""
         settings = self._settings()
-        few_cores = settings["device"] == "cpu" and settings["threads"] <= _FEW_CORES
-        model = self._onnx_model(optimize=settings["optimization"] == "all", few_cores=few_cores)
+        model = self._onnx_model(optimize=settings["optimization"] == "all")
         record = self._record
         if record.gpu or record.profile or record.keep_optimized:
             return native.Config(model, **settings)

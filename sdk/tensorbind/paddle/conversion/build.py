@@ -7,8 +7,8 @@ import onnx
 
 from tensorbind.errors import ModelError
 from tensorbind.graph.reading import parse_model
-from tensorbind.graph.rewriting import FOR_FEW_CORES, PASSES, apply_passes
-from tensorbind.graph.verification import make_samples
+from tensorbind.graph.rewriting import portable_passes
+from tensorbind.graph.sampling import make_samples
 from tensorbind.paddle.conversion import faults, interface
 from tensorbind.paddle.conversion.converter import to_onnx
 from tensorbind.paddle.conversion.files import Source
@@ -16,10 +16,11 @@ from tensorbind.paddle.conversion.parameters import check_parameters
 from tensorbind.paddle.conversion.program import Program, parse
 from tensorbind.paddle.errors import ConversionError
 from tensorbind.runtime.plain import load_on_cpu
+from tensorbind.runtime.rewriting import rewrite_in_memory
 
 
-def build(source: Source, *, optimize: bool) -> tuple[dict[str, bytes], dict[str, Any]]:
-    """The ONNX files by what they suit, and the facts that `Conversion` reports. Blocks."""
+def build(source: Source, *, optimize: bool) -> tuple[bytes, dict[str, Any]]:
+    """The ONNX file, and the facts that `Conversion` reports. Blocks."""
     program = parse(source.program, source.origin)
     check_parameters(program.parameters, source)
     faults.refuse_wrong_forms(program, source.origin)
@@ -37,20 +38,17 @@ def build(source: Source, *, optimize: bool) -> tuple[dict[str, bytes], dict[str
         unsized = _load(unsized_file, program)
     model, fixed_sizes = interface.relax(sized, unsized, samples)
     applied: dict[str, int] = {}
-    variants = {}
-    if optimize and samples:
-        result = apply_passes(load_on_cpu, model, samples, PASSES, interface.TOLERANCE)
-        model, applied = result.model, result.applied
-        looped = apply_passes(load_on_cpu, model, samples, FOR_FEW_CORES, interface.TOLERANCE)
-        if looped.applied:
-            variants["few cores"] = looped.model.SerializeToString()
+    if optimize:
+        with contextlib.suppress(Exception):  # The conversion is good without them.
+            result = rewrite_in_memory(model, portable_passes())
+            model, applied = result.model, result.applied
     facts = {
         "inputs": program.inputs,
         "outputs": program.outputs,
         "fixed_sizes": fixed_sizes,
         "rewrites": applied,
     }
-    return variants | {"any": model.SerializeToString()}, facts
+    return model.SerializeToString(), facts
 
 
 def _load(data: bytes, program: Program) -> onnx.ModelProto:

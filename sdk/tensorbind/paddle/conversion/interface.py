@@ -11,8 +11,9 @@ import onnx
 
 from tensorbind.errors import TensorbindError
 from tensorbind.graph.analysis.rows import row_obstacle
+from tensorbind.graph.sampling import Results, first_mismatch, run_all
 from tensorbind.graph.shapes import inferred_types
-from tensorbind.graph.verification import Results, Sample, first_mismatch, run_all
+from tensorbind.graph.verification import Sample
 from tensorbind.paddle.conversion.program import Program
 from tensorbind.paddle.errors import ConversionError
 from tensorbind.runtime.plain import load_on_cpu

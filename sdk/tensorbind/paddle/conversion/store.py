@@ -1,8 +1,8 @@
 """Converted models, kept by content.
 
-An entry is a record named after the Paddle files' contents, and ONNX files named after their own: one for any
-device, and perhaps one for few CPU cores. The record is written last and each is renamed into place, so
-processes that convert at once need no lock.
+An entry is a record named after the Paddle files' contents, and an ONNX file named after its own. The record
+is written last and each is renamed into place, so processes that convert at once need no lock. A conversion
+cannot always be made again, so none is ever evicted.
 """
 
 import json
@@ -52,7 +52,7 @@ def convert(
     target = None if output is None else Path(output)
     if target is not None and (target.is_dir() or _is_part_of_model(target, *paths)):
         raise ArgumentError(f"The output {target} is a folder or one of the model's files. Name a new file.")
-    conversion, problem = _from_cache(files.read(*paths), optimize, None, "any")
+    conversion, problem = _from_cache(files.read(*paths), optimize, None)
     if target is None:
         if problem:
             raise ArgumentError(f"{problem}. Set TENSORBIND_CACHE to a writable folder, or give an output.")
@@ -75,9 +75,9 @@ def _is_part_of_model(target: Path, program: Path, parameters: Path) -> bool:
     return any(part.exists() and target.samefile(part) for part in parts)
 
 
-def converted(source: files.Source, *, optimize: bool, few_cores: bool, folder: Path | None) -> Conversion:
+def converted(source: files.Source, *, optimize: bool, folder: Path | None) -> Conversion:
     """The cached conversion of `source`, made now if it is absent or damaged. Blocks."""
-    conversion, problem = _from_cache(source, optimize, folder, "few cores" if few_cores else "any")
+    conversion, problem = _from_cache(source, optimize, folder)
     if problem:
         cure = "Choose a writable folder." if folder else "Set TENSORBIND_CACHE to a writable folder."
         message = f"{problem}, so {source.origin} will be converted at every start. {cure}"
@@ -85,39 +85,35 @@ def converted(source: files.Source, *, optimize: bool, few_cores: bool, folder: 
     return conversion
 
 
-def _from_cache(
-    source: files.Source, optimize: bool, folder: Path | None, variant: str
-) -> tuple[Conversion, str | None]:
+def _from_cache(source: files.Source, optimize: bool, folder: Path | None) -> tuple[Conversion, str | None]:
     """The conversion, and why it could not be kept."""
     folder = folder or cache_root() / "paddle"
     parts = [_VERSION, optimize, digest(source.program), digest(source.parameters or b"")]
     store, record = Store(folder), f"{digest(repr(parts).encode())}.json"
-    if found := _look_up(store, record, variant):
+    if found := _look_up(store, record):
         return found, None
 
     from tensorbind.paddle.conversion.build import build  # Imports onnx, which a warm start can do without.
 
-    variants, facts = build(source, optimize=optimize)
-    variant = variant if variant in variants else "any"
+    data, facts = build(source, optimize=optimize)
     if not source.may_reach_disk:
-        return Conversion(variants[variant], False, **facts), None
-    digests = {name: digest(data) for name, data in variants.items()}
+        return Conversion(data, False, **facts), None
+    kept = folder / f"{digest(data)}.onnx"
     try:
-        for name, data in variants.items():
-            kept = folder / f"{digests[name]}.onnx"
-            if not kept.is_file() or digest(kept) != digests[name]:  # Another process may be loading it.
-                store.write(kept.name, data)
-        store.write(record, json.dumps({"version": _VERSION, "sha256": digests, "facts": facts}).encode())
+        if not kept.is_file() or digest(kept) != kept.stem:  # Another process may be loading it.
+            store.write(kept.name, data)
+        store.write(
+            record, json.dumps({"version": _VERSION, "sha256": {"any": kept.stem}, "facts": facts}).encode()
+        )
     except OSError as error:
-        problem = f"Cannot write to the cache {folder} ({error.strerror})"
-        return Conversion(variants[variant], False, **facts), problem
-    return Conversion(folder / f"{digests[variant]}.onnx", False, **facts), None
+        return Conversion(data, False, **facts), f"Cannot write to the cache {folder} ({error.strerror})"
+    return Conversion(kept, False, **facts), None
 
 
-def _look_up(store: Store, record: str, variant: str) -> Conversion | None:
+def _look_up(store: Store, record: str) -> Conversion | None:
     entry = store.record(record)
     try:
-        expected = entry["sha256"][variant if variant in entry["sha256"] else "any"]
+        expected = entry["sha256"]["any"]
         path = store.folder / f"{expected}.onnx"
         return Conversion(path, True, **entry["facts"]) if digest(path) == expected else None
     except (OSError, ValueError, KeyError, TypeError):

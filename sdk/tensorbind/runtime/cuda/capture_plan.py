@@ -11,10 +11,10 @@ from tensorbind.graph.analysis.capture import unsafe_flow, unsafe_operators
 from tensorbind.graph.analysis.placement import Placement, without_cuda_kernel
 from tensorbind.graph.passes.device_sizes import keep_sizes_on_device
 from tensorbind.graph.reading import parse_model, read_model
-from tensorbind.graph.walking import in_order, operator_name
+from tensorbind.graph.walking import in_order, operator_name, relocate
 from tensorbind.place import Place
 from tensorbind.runtime import loading, model_file, options
-from tensorbind.runtime.diagnose.external_data import data_folder_for_bytes
+from tensorbind.runtime.diagnose.external_data import locations_for_bytes
 from tensorbind.runtime.engine import CPU_PROVIDER, CUDA_PROVIDER
 from tensorbind.runtime.environment import release, version
 
@@ -52,7 +52,8 @@ def plan_capture(config: Config, gpu: Place | None) -> CapturePlan:
         placement = Placement(model)
         obstacle = unsafe_operators(model) or unsafe_flow(model, placement)
         if not obstacle and keep_sizes_on_device(model, placement):
-            folder = data_folder_for_bytes(model, config.model, config.external_data_dir)
+            folder, locations = locations_for_bytes(planned.model, config.external_data_dir)
+            relocate(model, locations)
             planned = planned.replace(model=model.SerializeToString(), external_data_dir=folder)
     except Exception as error:  # An invalid model fails in many ways. Its load will say what is wrong.
         return CapturePlan(config, f"Its graph cannot be checked ({str(error)[:200]}).")

@@ -2,15 +2,10 @@
 
 import os
 from pathlib import Path, PureWindowsPath
-from typing import TYPE_CHECKING
 
 from tensorbind.errors import ModelError, ModelNotFoundError
 from tensorbind.graph import outline
-from tensorbind.runtime.diagnose.formats import sniff
-from tensorbind.runtime.diagnose.source import contents, title
-
-if TYPE_CHECKING:
-    import onnx
+from tensorbind.runtime.diagnose.source import contents, skeleton, title
 
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -24,8 +19,10 @@ def external_files(model: Path | bytes) -> list[str]:
 
 
 def external_tensors(model: Path | bytes) -> list[outline.ExternalTensor]:
+    if not outline.may_have_external_data(skeleton(model)):
+        return []
     with contents(model) as data:
-        return [] if sniff(data) else outline.external_tensors(data)
+        return outline.external_tensors(data)
 
 
 def data_folder(model: Path | bytes, chosen: Path | None, locations: list[str]) -> Path | None:
@@ -56,23 +53,18 @@ def tensor_problem(
     return problem or _size_problem(subject, folder / tensor.location, tensor)
 
 
-def data_folder_for_bytes(proto: "onnx.ModelProto", source: Path | bytes, folder: Path | None) -> Path | None:
-    """The `external_data_dir` with which `proto`, read from `source`, loads as bytes. May edit `proto`."""
-    from tensorbind.graph.walking import all_tensors
-
-    locations = [e for tensor in all_tensors(proto) for e in tensor.external_data if e.key == "location"]
-    if not locations or isinstance(source, bytes):
-        return folder
+def locations_for_bytes(source: Path | bytes, chosen: Path | None) -> tuple[Path | None, dict[str, str]]:
+    """The folder with which a copy of the model finds its external data, and each location from there."""
+    names = external_files(source)
+    home, same = data_folder(source, chosen, names), dict(zip(names, names, strict=True))
+    if not names or isinstance(source, bytes) or home is None:
+        return chosen, same
     # A hub's cache links the model and its data into one folder of blobs. onnxruntime follows such links
     # only for a model that it is given by path.
-    home = data_folder(source, folder, [entry.value for entry in locations]) or source.parent
-    blobs = source.resolve().parent
-    targets = {name: (home / name).resolve() for name in {entry.value for entry in locations}}
+    blobs, targets = source.resolve().parent, {name: (home / name).resolve() for name in names}
     if not all(target.is_relative_to(blobs) for target in targets.values()):
-        return home
-    for entry in locations:
-        entry.value = targets[entry.value].relative_to(blobs).as_posix()
-    return blobs
+        return home, same
+    return blobs, {name: target.relative_to(blobs).as_posix() for name, target in targets.items()}
 
 
 def _path_problem(subject: str, model: Path | bytes, home: Path, location: str) -> ModelError | None:

@@ -6,15 +6,19 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO
 
 from tensorbind.errors import ModelError, ModelNotFoundError
-from tensorbind.graph.outline import Contents
-from tensorbind.runtime.diagnose.formats import PADDLE_CURE
+from tensorbind.graph.outline import Contents, is_ort_format, without_weights
+from tensorbind.runtime.diagnose.formats import PADDLE_CURE, sniff
 
 _ENTRIES_SEARCHED = 2000
 _LARGEST_READ_WHOLE = 16 << 20
+# A larger file cannot be written, loaded and written again within one tick of its time stamp.
+_LARGEST_WALKED_AGAIN = 1 << 20
+_BLOCK = 16 << 10
 
 
 def check_model_source(model: Path | bytes) -> None:
@@ -62,19 +66,46 @@ def contents(model: Path | bytes) -> Iterator[Contents]:
         yield view if len(view) > _LARGEST_READ_WHOLE else file.read()
 
 
+def skeleton(model: Path | bytes) -> bytes:
+    """A model without its weights. An .ort file is given whole, and a file of another kind as empty."""
+    check_model_source(model)
+    if isinstance(model, Path) and (status := model.stat()).st_size > _LARGEST_WALKED_AGAIN:
+        return _skeleton_of_large(
+            model, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        ) or _skeleton(model)
+    return _skeleton(model)
+
+
+def _skeleton(model: Path | bytes) -> bytes:
+    with contents(model) as data:
+        return b"" if sniff(data) else data[:] if is_ort_format(data) else without_weights(data)
+
+
+@lru_cache(maxsize=4)
+def _skeleton_of_large(model: Path, *_stamp: int) -> bytes | None:
+    """One load asks several times. Only what is small is kept."""
+    found = _skeleton(model)
+    return found if len(found) <= _LARGEST_READ_WHOLE else None
+
+
 class _FileView:
     """Unlike a mapping, it does not kill the process if the file is truncated meanwhile."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file, self._size = file, os.fstat(file.fileno()).st_size
+        self._block, self._start = b"", 0
 
     def __len__(self) -> int:
         return self._size
 
     def __getitem__(self, part: slice, /) -> bytes:
         start, end, _ = part.indices(self._size)
-        self._file.seek(start)
-        return self._file.read(max(end - start, 0))
+        if not self._start <= start <= end <= self._start + len(self._block):
+            self._file.seek(start)
+            if end - start > _BLOCK:
+                return self._file.read(end - start)
+            self._block, self._start = self._file.read(_BLOCK), start
+        return self._block[start - self._start : max(end - self._start, 0)]
 
 
 def _names_in(folder: Path) -> list[str]:

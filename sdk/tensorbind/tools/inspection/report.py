@@ -15,6 +15,7 @@ from tensorbind.graph.specs import TensorSpec
 from tensorbind.graph.walking import all_graphs, all_nodes, operator_name
 from tensorbind.predictor import create_predictor
 from tensorbind.runtime import model_version
+from tensorbind.runtime.optimizing import AppliedPasses
 from tensorbind.tools.inspection.cuda import CudaOutlook, cuda_outlook
 from tensorbind.tools.inspection.hints import ragged_hint, state_hint
 from tensorbind.tools.sources import Source, config_of
@@ -39,6 +40,7 @@ class Inspection:
     parameters: int
     nodes: int
     operators: dict[str, int]
+    passes: AppliedPasses
     cuda: CudaOutlook
     suggested: dict[str, Any]
     """Config settings that the model seems to want."""
@@ -49,9 +51,10 @@ class Inspection:
 def inspect_model(source: Source) -> Inspection:
     """Describe a model. It is loaded to prove that it can be, and it is not run."""
     config = config_of(source, optimized_cache=False).replace(profile=None)
-    failure = None
+    failure, passes = None, AppliedPasses()
     try:
-        create_predictor(config).close()
+        with create_predictor(config) as predictor:
+            passes = predictor.applied_passes()
     except TensorbindError as error:
         failure = error
     model = read_model(config.model)
@@ -86,6 +89,7 @@ def inspect_model(source: Source) -> Inspection:
         parameters=_count_parameters(model),
         nodes=len(nodes),
         operators=dict(Counter(map(operator_name, nodes)).most_common()),
+        passes=passes,
         cuda=cuda_outlook(config, model),
         suggested=suggested,
         load_error=str(failure) if failure else None,

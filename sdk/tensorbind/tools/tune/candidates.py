@@ -13,14 +13,10 @@ from tensorbind.config import Config
 from tensorbind.errors import ModelError
 from tensorbind.graph.outline import is_ort_format
 from tensorbind.graph.reading import parse_model
-from tensorbind.graph.verification import make_samples
 from tensorbind.place import Place
 from tensorbind.runtime.cores import usable_cores
-from tensorbind.runtime.plain import load_on_cpu
 from tensorbind.runtime.quantize import quantize_products
 from tensorbind.runtime.weights import self_contained
-from tensorbind.tools.inputs import Sample
-from tensorbind.tools.rewrite import rewrite
 
 _LEAST_WEIGHTS_TO_QUANTIZE = 1 << 14
 
@@ -37,13 +33,10 @@ class Candidate:
     """Whether it lowers the precision, so that a few inputs cannot vouch for all."""
 
 
-def candidates(
-    config: Config, place: Place, sample: Sample, folder: Path, *, pooled: bool
-) -> list[Candidate]:
+def candidates(config: Config, place: Place, folder: Path, *, pooled: bool) -> list[Candidate]:
     """What is worth trying for `config`, in order. New model files go to `folder`."""
-    found = [
-        Candidate("graph rewrites", partial(_rewritten, sample=sample, target=folder / "rewritten.onnx"))
-    ]
+    # A pass is no gain on every machine, so the model as it is gets its turn too.
+    found = [_setting(passes=False if config.passes else "auto")]
     found += [
         _setting(optimization=level)
         for level in (("all",) if place.is_cuda else ("all", "extended"))
@@ -77,17 +70,6 @@ def _setting(**changes: Any) -> Candidate:
 def _cuda_setting(*, lossy: bool = False, **changes: Any) -> Candidate:
     name = ", ".join(f"cuda.{setting}={value}" for setting, value in changes.items())
     return Candidate(name, lambda config: config.replace(cuda=config.cuda.replace(**changes)), lossy)
-
-
-def _rewritten(config: Config, sample: Sample, target: Path) -> Config:
-    model = _load(config)
-    # With state or ragged settings, the sample is not what the bare model takes.
-    own = [] if config.state or config.ragged else [sample.values]
-    result = rewrite(model, [*own, *make_samples(load_on_cpu, model)])
-    if not result.applied:
-        raise NotApplicableError(next(iter(result.rejected.values()), "nothing in the graph to rewrite"))
-    onnx.save(result.model, target, "protobuf")
-    return config.replace(model=target, external_data_dir=None)
 
 
 def _quantized(config: Config, target: Path) -> Config:

@@ -91,7 +91,7 @@ def tune_model(
         folder = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="tensorbind-tune-")))
         search = _Search(original, inputs, tolerance, resources, pooled=goal == "throughput")
         place = search.default.members[0].place()
-        planned = candidates(original, place, search.samples[0], folder, pooled=search.pooled)
+        planned = candidates(original, place, folder, pooled=search.pooled)
         share = seconds / (len(planned) + 2)
         trials = []
         for number, candidate in enumerate(planned, 1):
@@ -205,6 +205,7 @@ def _in_effect(contender: Contender) -> Config:
     """The Config with its defaults spelled out, and without what cannot act."""
     config, member = contender.config, contender.members[0]
     return config.replace(
+        passes=tuple(member.applied_passes().applied),
         threads=contender.threads,
         pool_size=len(contender.members),
         spinning=config.spinning if contender.threads > 1 else None,

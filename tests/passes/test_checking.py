@@ -4,27 +4,37 @@ import pytest
 
 from tensorbind.errors import ModelError
 from tensorbind.graph.passes.convolution import Convolution
-from tensorbind.graph.rewriting import PASSES
-from tensorbind.graph.verification import first_mismatch
+from tensorbind.graph.rewriting import portable_passes
+from tensorbind.graph.sampling import first_mismatch
 from tensorbind.tools.rewrite import rewrite
-from tests.rewrite.models import assert_equivalent, build, operators
+from tests.passes.models import assert_equivalent, build
 
 SCALED = "c = Conv(x, w1) y = Mul(c, each)"
+
+
+PASSES = portable_passes()
 
 
 def nudge_the_weights(graph):
     for each in Convolution.find(graph, "Conv"):
         node = each.node
-        graph.replace(
-            [node], [each.rebuilt(graph, node.input[0], each.weights * 1.01, each.bias, node.output[0])]
-        )
-    return 1
+        graph.replace([node], [each.rebuilt(node.input[0], each.weights * 1.01, each.bias, node.output[0])])
 
 
 def break_the_graph(graph):
     node = next(graph.find("Conv"))
     graph.replace([node], [onnx.helper.make_node("Nonsense", node.input, node.output)])
-    return 1
+
+
+def refuse_empty_batches(graph):
+    node, add = next(graph.find("Mul")), graph.builder()
+    add(
+        "Mul",
+        add("Add", node.input[0], add("Mul", add("Gather", node.input[0], 0), np.float32(0))),
+        node.input[1],
+        name="y",
+    )
+    graph.replace([node], add.nodes)
 
 
 def test_the_original_is_untouched_and_the_changes_are_counted():
@@ -41,7 +51,15 @@ def test_a_model_with_nothing_to_rewrite_comes_back_as_it_is():
     assert rewrite(model).model is model
 
 
-@pytest.mark.parametrize(("faulty", "reason"), [(nudge_the_weights, "is off by"), (break_the_graph, "fails")])
+@pytest.mark.parametrize(
+    ("faulty", "reason"),
+    [
+        (nudge_the_weights, "is off by"),
+        (break_the_graph, "fails"),
+        (refuse_empty_batches, "fails"),
+        (lambda graph: 1 / 0, "raised"),
+    ],
+)
 def test_a_faulty_rewrite_is_left_out_and_the_others_are_kept(faulty, reason):
     model = build(SCALED)
     result = rewrite(model, rewrites={"faulty": faulty, **PASSES})
@@ -55,14 +73,36 @@ def test_a_fault_that_the_outputs_hide_is_found_inside():
     assert "'c' is off by" in rewrite(model, rewrites={"faulty": nudge_the_weights}).rejected["faulty"]
 
 
-def test_a_model_that_no_generated_input_suits_needs_samples():
+@pytest.mark.parametrize(
+    "rest", ["y = RandomNormalLike(m)", "i = NonZero(m) j = Gather(x, i) y = Reshape(j, s)"]
+)
+def test_the_rest_of_the_model_need_not_run(rest):
     model = build(
-        "s = Constant <value = int64[4] {1, 4, 5, 7}> () r = Reshape(x, s) c = Conv(r, w1) y = Mul(c, each)"
+        f"s = Constant <value = int64[4] {{1, 4, 5, 7}}> () r = Reshape(x, s) c = Conv(r, w1) m "
+        f"= Mul(c, each) {rest}"
     )
-    unverified = rewrite(model)
-    assert unverified.model is model
-    assert "give samples" in unverified.rejected["fold_output_scales"]
-    assert operators(rewrite(model, [{"x": np.ones((1, 4, 7, 5), np.float32)}]).model) == "Reshape Conv"
+    assert rewrite(model).applied == {"fold_output_scales": 1}
+
+
+def test_a_rewrite_that_cannot_be_checked_is_left_out():
+    model = build(
+        "r = Reshape(x, s) a = Add(r, three) c = Clip(a, least, six) y = Div(c, six)",
+        inputs="float[n] x, int64[k] s",
+    )
+    constants = {"three": 3, "least": 0, "six": 6}
+    model.graph.initializer.extend(
+        onnx.numpy_helper.from_array(np.float32(v), k) for k, v in constants.items()
+    )
+    assert "cannot be checked" in rewrite(model).rejected["fuse_hard_swish"]
+
+
+def test_samples_check_the_whole_model_too():
+    model, sample = (
+        build(SCALED),
+        {"x": np.random.default_rng(0).normal(size=(1, 4, 5, 5)).astype(np.float32)},
+    )
+    assert rewrite(model, [sample]).applied
+    assert "is off by" in rewrite(model, [sample], tolerance=-1).rejected["fold_output_scales"]
 
 
 def test_external_weights_are_refused(tmp_path):

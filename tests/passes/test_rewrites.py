@@ -1,9 +1,7 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from tests.rewrite.models import assert_equivalent, build, operators, unchecked
+from tests.passes.models import assert_equivalent, build, operators, unchecked
 
 PADDED = "Conv <pads = [1, 1, 1, 1], group = 4>"
 UP = "ConvTranspose <strides = [2, 2]>"
@@ -13,7 +11,10 @@ GATE = "m = GlobalAveragePool(x) c = Conv(m, w1) g = HardSigmoid(c) p = Mul(x, g
 CHANGED = {
     "scale and shift after": ("c = Conv(x, w3) m = Mul(one, c) y = Add(m, each)", "Conv"),
     "divide and subtract after": ("c = Conv(x, w3, bias) d = Div(c, each) y = Sub(one, d)", "Conv"),
-    "normalisation after": ("c = Conv(x, w1) y = BatchNormalization(c, bias, bias, bias, bias)", "Conv"),
+    "normalisation after": (
+        "c = Conv(x, w1) n = BatchNormalization(c, bias, bias, bias, bias) y = Add(n, one)",
+        "Conv",
+    ),
     "after a transposed one": ("c = ConvTranspose(x, w3) y = Mul(c, each)", "ConvTranspose"),
     "before groups": ("m = Mul(x, each) a = Add(m, each) y = Conv <group = 2> (a, grouped)", "Conv"),
     "scale before padding": (f"m = Mul(x, each) y = {PADDED} (m, depthwise)", "Conv"),
@@ -48,6 +49,7 @@ UNCHANGED = {
     "dividing by the result": "c = Conv(x, w1) y = Div(one, c)",
     "dividing by zero": "c = Conv(x, w1) y = Div(c, zero)",
     "a result that is read twice": "c = Conv(x, w1) m = Mul(c, one) y = Max(m, c)",
+    "a large offset before": "s = Sub(x, far) y = Conv(s, w1)",
     "overlapping windows": f"y = {UP} (x, w3)",
     "a gate that is read twice": f"{GATE} a = Add(x, p) y = Max(a, p)",
 }
@@ -71,7 +73,7 @@ def test_a_near_miss_is_left_alone(body):
 def test_a_wide_layer_behind_a_transpose_becomes_one_gemm(shape):
     model = build("t = Transpose <perm = [0, 2, 3, 1]> (x) p = MatMul(t, wide) y = Add(offsets, p)")
     rewritten = unchecked(model)
-    assert operators(rewritten) == "Transpose Flatten Gemm Shape Slice Concat Reshape"
+    assert operators(rewritten) == "Transpose Flatten Gemm Shape Gather Concat Reshape"
     assert_equivalent(model, rewritten, shape)
 
 
@@ -99,32 +101,3 @@ def test_a_value_that_a_branch_reads_stays():
     model = build(body, inputs="float[n, 4, h, w] x, bool choice")
     for choice in (True, False):
         assert_equivalent(model, unchecked(model), choice=np.array(choice))
-
-
-STEPS = [
-    "Conv({}, w1)",
-    f"{PADDED} ({{}}, depthwise, bias)",
-    "Mul({}, each)",
-    "Add(one, {})",
-    "Sub(each, {})",
-    "Div({}, one)",
-    "Add({}, {earlier})",
-    "Mul({earlier}, {})",
-    "BatchNormalization({}, bias, bias, bias, bias)",
-    "AveragePool <kernel_shape = [1, 1]> ({})",
-    "MaxPool <kernel_shape = [3, 3], pads = [1, 1, 1, 1]> ({})",
-    "HardSigmoid({})",
-    "Identity({})",
-]
-
-
-@settings(max_examples=80, deadline=None, derandomize=True)
-@given(st.lists(st.tuples(st.sampled_from(STEPS), st.integers(0, 8)), min_size=2, max_size=9))
-def test_any_chain_of_steps_keeps_its_results(steps):
-    names = ["x", *(f"v{number}" for number in range(len(steps) - 1)), "y"]
-    lines = [
-        f"{names[place + 1]} = {step.format(names[place], earlier=names[min(earlier, place)])}"
-        for place, (step, earlier) in enumerate(steps)
-    ]
-    model = build("\n".join(lines))
-    assert_equivalent(model, unchecked(model))

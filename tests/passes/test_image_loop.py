@@ -1,11 +1,6 @@
-import numpy as np
 import pytest
 
-from tensorbind.errors import RunError
-from tensorbind.graph.rewriting import FOR_FEW_CORES
-from tensorbind.tools.rewrite import rewrite
-from tests.rewrite.models import assert_equivalent, build, operators
-from tests.support import graphs
+from tests.passes.models import assert_equivalent, build, operators, rewritten
 
 
 def network(ending, blocks=8, first="depthwise", **declarations):
@@ -31,9 +26,9 @@ def network(ending, blocks=8, first="depthwise", **declarations):
 )
 def test_only_what_keeps_the_images_apart_goes_into_the_loop(ending, outside):
     model = network(ending)
-    looped = rewrite(model, rewrites=FOR_FEW_CORES).model
-    assert operators(looped) == outside
-    for shape in ((1, 4, 3, 3), (5, 4, 6, 8)):
+    looped = rewritten(model, "loop_over_images").model
+    assert operators(looped).replace(" Slice", "").endswith(f"Pad {outside}")
+    for shape in ((0, 4, 3, 3), (1, 4, 3, 3), (5, 4, 6, 8)):
         assert_equivalent(model, looped, shape)
 
 
@@ -44,13 +39,5 @@ def test_only_what_keeps_the_images_apart_goes_into_the_loop(ending, outside):
 )
 def test_other_networks_are_left_alone(settings):
     model = network("y = Relu(t)", **settings)
-    result = rewrite(model, rewrites=FOR_FEW_CORES)
+    result = rewritten(model, "loop_over_images")
     assert (result.applied, result.rejected) == ({}, {})
-
-
-def test_an_empty_batch_is_refused_and_the_next_one_runs():
-    looped = rewrite(network("y = Relu(t)"), rewrites=FOR_FEW_CORES).model
-    predictor = graphs.predictor(looped.SerializeToString())
-    with pytest.raises(RunError):
-        predictor.predict({"x": np.ones((0, 4, 3, 3), np.float32)})
-    assert predictor.predict({"x": np.ones((2, 4, 3, 3), np.float32)})["y"].shape == (2, 4, 3, 3)

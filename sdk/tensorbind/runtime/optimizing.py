@@ -1,0 +1,132 @@
+"""The model that onnxruntime gets: with the outputs that were asked for, and after the passes."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tensorbind.config import Config
+from tensorbind.errors import ConfigError, TensorbindError
+from tensorbind.graph import catalogue
+from tensorbind.graph.outline import is_ort_format, may_have
+from tensorbind.place import Place
+from tensorbind.runtime.diagnose.external_data import locations_for_bytes
+from tensorbind.runtime.diagnose.source import skeleton
+from tensorbind.runtime.engine import CPU_PROVIDER, CUDA_PROVIDER
+from tensorbind.runtime.environment import version
+from tensorbind.runtime.model_cache import MODEL, ModelCache
+
+T = TypeVar("T")
+
+FEW_THREADS = 2
+_logger = logging.getLogger("tensorbind")
+
+
+@dataclass(frozen=True)
+class AppliedPasses:
+    """What was done to a model at load. The names of passes may change between releases."""
+
+    applied: dict[str, int] = field(default_factory=dict)
+    """For each pass, the places that it changed."""
+    left_out: dict[str, str] = field(default_factory=dict)
+    """Why a pass left a place that it matched. Under "all", why no pass was tried."""
+
+
+@dataclass(frozen=True)
+class Prepared:
+    config: Config
+    """What to load."""
+    passes: AppliedPasses
+    output_shapes: dict[str, list[Any]] = field(default_factory=dict)
+    """What onnxruntime would have said of the outputs without the passes."""
+    discard: Callable[[], None] | None = None
+
+
+def load(config: Config, place: Place, threads: int, open_model: Callable[[Config], T]) -> tuple[T, Prepared]:
+    """What `open_model` gives for the rewritten model, or if that fails for the model without passes."""
+    prepared = prepare(config, place.kind, threads <= FEW_THREADS)
+    if not prepared.passes.applied:
+        return open_model(prepared.config), prepared
+    try:
+        return open_model(prepared.config), prepared
+    except TensorbindError as error:
+        left_out = dict.fromkeys(prepared.passes.applied, f"the rewritten model does not load: {error}")
+    plain = prepare(config.replace(passes=False), place.kind, False)
+    loaded = open_model(plain.config)
+    _logger.warning("The model runs without passes, because %s", next(iter(left_out.values())))
+    if prepared.discard:
+        prepared.discard()
+    return loaded, replace(plain, passes=AppliedPasses({}, left_out))
+
+
+def prepare(config: Config, device: str, few_threads: bool) -> Prepared:
+    """Blocks while a model is rewritten, unless it is cached. Raises ConfigError only for `outputs`."""
+    names, obstacle = chosen_passes(config, device)
+    if not names and config.outputs is None:
+        return Prepared(config, AppliedPasses({}, {"all": obstacle} if obstacle else {}))
+    try:
+        prepared = _rewritten(config, names, device, few_threads)
+    except Exception as error:
+        if config.outputs is not None and (not names or isinstance(error, ConfigError)):
+            raise
+        prepared, obstacle = (
+            prepare(config.replace(passes=False), device, False),
+            f"rewriting failed: {error}",
+        )
+    return replace(prepared, passes=AppliedPasses({}, {"all": obstacle})) if obstacle else prepared
+
+
+def chosen_passes(config: Config, device: str) -> tuple[list[str], str | None]:
+    """The passes that are worth a try, or why none is allowed."""
+    others = {provider.name for provider in config.providers} - {CPU_PROVIDER, CUDA_PROVIDER}
+    if not config.passes:
+        return [], "passes is off"
+    if config.passes == "auto" and config.optimization != "all":
+        return [], f"optimization is {config.optimization!r}"
+    if config.passes == "auto" and (others or (device == "cuda" and config.cuda.tensorrt)):
+        return [], "another provider than the CPU's and CUDA's runs the model"
+    if is_ort_format(data := skeleton(config.model)):
+        return [], "the model is in onnxruntime's own format"
+    names = catalogue.PASSES if config.passes == "auto" else config.passes
+    added = ("Gather", "ReduceMean") if set((config.outputs or {}).values()) - {"all"} else ()
+    return catalogue.worth_trying(names, lambda each: each in added or may_have(data, each), device), None
+
+
+def _rewritten(config: Config, names: list[str], device: str, few_threads: bool) -> Prepared:
+    few_threads = few_threads and "loop_over_images" in names
+    folder, locations = locations_for_bytes(config.model, config.external_data_dir)
+
+    def prepared(model: Path | bytes | None, record: dict[str, Any], discard: Any = None) -> Prepared:
+        changed = (
+            config
+            if model is None
+            else config.model_copy(update={"model": model, "external_data_dir": folder})
+        )
+        return Prepared(
+            changed, AppliedPasses(record["applied"], record["left_out"]), record["shapes"], discard
+        )
+
+    # A model in bytes may have been decrypted.
+    cache = ModelCache(config) if isinstance(config.model, Path) or config.optimized_cache else None
+    if cache:
+        selection = config.outputs and (config.outputs, config.state, config.ragged)
+        key = cache.key(catalogue.VERSION, version(), names, device, few_threads, selection, locations)
+        if (record := cache.record(key)) is not None:
+            return prepared(
+                cache.path(key) if record["is_changed"] else None, record, lambda: cache.remove(key)
+            )
+
+    from tensorbind.runtime.rewriting import rewrite  # It imports onnx, which a warm load does without.
+
+    pieces, record = rewrite(config, names, device, few_threads, locations)
+
+    def write(entry: Path) -> dict[str, Any]:
+        if pieces:
+            with (entry / MODEL).open("wb") as file:
+                file.writelines(pieces)
+        return record | {"is_changed": bool(pieces)}
+
+    if cache and cache.add(key, write) and pieces:
+        return prepared(cache.path(key), record, lambda: cache.remove(key))
+    return prepared(b"".join(pieces) or None, record)
