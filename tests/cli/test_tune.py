@@ -14,7 +14,7 @@ from tests.tools import zoo
 def test_what_it_writes_is_used_as_it_is(cli, goal, device):
     result = cli("tune", "model.onnx", "--goal", goal, "--seconds", 0.1, "--device", device, "--json")
     assert result.json["speedup"] >= 1
-    assert "Trying graph rewrites" in result.err
+    assert "Trying passes=False" in result.err
     assert "failed" not in [trial["verdict"] for trial in result.json["trials"]]
     config = tb.Config.from_file("model.tuned.toml")
     assert (config.device, config.pool_size is not None) == (device, goal == "throughput")

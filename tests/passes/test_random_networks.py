@@ -187,7 +187,9 @@ KINDS = {
         "fuse_hard_swish merge_scales "
         "pool_before_scaling softmax_across_planes unfold_transposed_convolutions",
     ),
-    "sound": (["n", 16, "t"], IMAGE_STEPS, IMAGE_ENDINGS[:1], [(2, 16, 9), (1, 16, 1), (0, 16, 3)], "convolve_in_two_dimensions"),
+    "sound": (
+        ["n", 16, "t"], IMAGE_STEPS, IMAGE_ENDINGS[:1],
+        [(2, 16, 9), (1, 16, 1), (0, 16, 3)], "convolve_in_two_dimensions"),
     "tokens": (
         ["n", "t", 8],
         TOKEN_STEPS,

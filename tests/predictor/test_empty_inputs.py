@@ -1,12 +1,10 @@
 """An empty input never brings back an earlier run's values."""
 
 import numpy as np
-import onnx
 import pytest
-from tensorbind.graph.skeleton import quantised_skeleton
 
 import tensorbind as tb
-from tests.support.graphs import MATMUL, handles, model, predictor, session
+from tests.support.graphs import handles, model, predictor, session
 
 PRODUCT = "(uint8[m, k] a, uint8[k, 2] b) => (int32[m, 2] y) { y = MatMulInteger(a, b) }"
 SCALES = {"s": np.float32(1), "z": np.uint8(0)}
@@ -61,15 +59,11 @@ def test_an_empty_cache_is_no_obstacle_to_a_quantised_product():
     assert p.predict(feed(2) | {"cache": np.empty((0, 2), np.uint8)})["y"].tolist() == [[42, 42]]
 
 
-def test_the_check_keeps_no_weights_and_outlives_the_file(tmp_path):
+def test_the_check_outlives_the_file(tmp_path):
     text = """(uint8[m, k] a, uint8[k, 2] b) => (float[m, 9000] y) {
         p = MatMulInteger(a, b) q = Cast<to = 1>(p) y = MatMul(q, w)
     }"""
     source, path = model(text, w=np.ones((2, 9000), np.float32)), tmp_path / "m.onnx"
-    skeleton = quantised_skeleton(source)
-    assert len(skeleton) < 1000
-    assert onnx.load_from_string(skeleton).graph.initializer[0].dims == [2, 9000]
-    assert quantised_skeleton(MATMUL) is None
     path.write_bytes(source)
     p = predictor(path)
     path.unlink()

@@ -112,7 +112,7 @@ def test_the_optimised_model_is_cached_and_rebuilt_if_damaged(tmp_path, loads):
     assert isinstance(load(), bytes)
     cached = load()
     assert [node.op_type for node in onnx.load(cached).graph.node] == ["Add"]
-    for damaged in cached, cached.with_name("weights.bin"), cached.with_name("manifest.json"):
+    for damaged in cached, cached.with_name("weights.bin"), cached.with_name("record.json"):
         damaged.write_bytes(b"damaged")
         assert isinstance(load(), bytes)
         assert load() == cached

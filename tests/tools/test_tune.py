@@ -101,17 +101,17 @@ def test_a_changed_model_lies_beside_its_config_and_spares_the_original(dense, t
     assert 0.999 < output.cosine < 1
 
 
-def test_rewrites_reach_a_model_with_external_weights(tmp_path, monkeypatch):
+def test_int8_reaches_a_model_with_external_weights_and_chosen_outputs(tmp_path, monkeypatch):
     model = zoo.parse(
-        "(float[1, 16, 8, 8] x) => (float[1, 16, 6, 6] y) { c = Conv(x, w) d = Identity(c) y = Mul(d, s) }",
-        w=np.random.default_rng(0).standard_normal((16, 16, 3, 3), np.float32),
-        s=np.array([3], np.float32),
+        "(float[1, 128] x) => (float[1, 128] y, float[1, 128] z) { y = MatMul(x, w) z = Neg(y) }",
+        w=np.random.default_rng(0).standard_normal((128, 128), np.float32),
     )
-    path = zoo.save(tmp_path / "conv.onnx", model, save_as_external_data=True, location="conv.data")
+    path = zoo.save(tmp_path / "dense.onnx", model, save_as_external_data=True, location="dense.data")
     let_win(monkeypatch, another_model)
-    result = tune_model(path, tmp_path / "fast/conv.toml")
-    assert result.kept == ["graph rewrites"]
-    assert compare_outputs(path, result.written, atol=1e-4).match
+    result = tune_model(tb.Config(path, outputs=["z"]), tmp_path / "fast/dense.toml", tolerance=0.1)
+    assert result.kept == ["int8 weights"]
+    (tmp_path / "dense.data").unlink()
+    assert tb.create_predictor(result.written).get_output_names() == ["z"]
 
 
 def test_last_bit_noise_in_an_output_near_zero_is_no_error(tmp_path, monkeypatch):

@@ -75,7 +75,7 @@ class Upload:
             raise ModelError(
                 "An offset or length of its weights is no byte count. Export it again."
             ) from None
-        return replace(plan, config=plan.config.replace(model=with_tensors_inside(data, read)))
+        return replace(plan, config=plan.config.replace(model=b"".join(with_tensors_inside(data, read))))
 
     def _file(self, path: Path) -> bytes:
         if (content := self.files.get(path.as_posix())) is None:
