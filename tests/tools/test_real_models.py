@@ -31,11 +31,12 @@ def test_a_model_is_timed_with_nothing_said_about_its_inputs(model):
 
 @pytest.mark.parametrize(
     ("model", "tolerance", "kept"),
-    [(public.ppocr_detector, None, "graph rewrites"), (public.minilm, 0.15, "int8 weights")],
+    [(public.ppocr_detector, None, "passes=False"), (public.minilm, 0.15, "int8 weights")],
 )
 def test_a_changed_model_passes_the_check_of_results(model, tolerance, kept, tmp_path, monkeypatch):
     def race(holder, challenger, *_):
-        return contender.Race(2.0, holder.config.model != challenger.config.model, 1.0, 2.0)
+        old, new = holder.config, challenger.config
+        return contender.Race(2.0, (old.model, old.passes) != (new.model, new.passes), 1.0, 2.0)
 
     monkeypatch.setattr(search, "race", race)
     result = tools.tune_model(model(), tmp_path / "tuned.toml", tolerance=tolerance)

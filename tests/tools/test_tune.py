@@ -66,6 +66,12 @@ def test_gains_add_up_and_the_pool_is_stored(dense, tmp_path, monkeypatch):
         assert (len(pool), pool.threads()) == (2, 3)
 
 
+def test_passes_are_turned_on_after_the_level_that_they_need(dense, tmp_path):
+    config = tb.Config(dense, passes=False, optimization="basic")
+    names = [each.name for each in candidates.candidates(config, tb.Place("cpu"), tmp_path, pooled=False)]
+    assert names.index("optimization=all") < names.index("passes=auto")
+
+
 def test_a_faster_candidate_with_other_results_is_never_kept(dense, tmp_path, monkeypatch):
     wrong = zoo.save(tmp_path / "wrong.onnx", zoo.linear(np.ones((128, 128), np.float32)))
     planned = [

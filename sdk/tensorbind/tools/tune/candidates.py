@@ -35,13 +35,11 @@ class Candidate:
 
 def candidates(config: Config, place: Place, folder: Path, *, pooled: bool) -> list[Candidate]:
     """What is worth trying for `config`, in order. New model files go to `folder`."""
+    levels = ("all",) if place.is_cuda else ("all", "extended")
+    found = [_setting(optimization=level) for level in levels if level != config.optimization]
     # A pass is no gain on every machine, so the model as it is gets its turn too.
-    found = [_setting(passes=False if config.passes else "auto")]
-    found += [
-        _setting(optimization=level)
-        for level in (("all",) if place.is_cuda else ("all", "extended"))
-        if level != config.optimization
-    ]
+    # Turning passes on comes after the level, since they act only at "all".
+    found = [_setting(passes=False), *found] if config.passes else [*found, _setting(passes="auto")]
     if place.is_cuda:
         found += [] if config.cuda_graphs else [_setting(cuda_graphs="auto")]
         found += [_cuda_setting(nhwc=not config.cuda.nhwc), _cuda_setting(conv_search="exhaustive")]
