@@ -9,7 +9,7 @@ theme:
 nav:
   - index.md
   - install.md
-  - Running models: [predictor.md, configuration.md, passes.md, examples.md, memory.md, tensor.md, gpu.md]
+  - Running models: [predictor.md, configuration.md, frames.md, passes.md, examples.md, memory.md, tensor.md, gpu.md]
   - Sequences: [ragged.md, state.md]
   - At scale: [pools.md, serving.md, arrow.md]
   - Tools: [cli.md, paddle.md, paddle-compatibility.md]

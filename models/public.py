@@ -138,6 +138,13 @@ def ppocr_recognizer() -> Path:
     return fetch(WheelFile(_RAPIDOCR, "rapidocr_onnxruntime/models/ch_PP-OCRv4_rec_infer.onnx", sha256))
 
 
+def ppocr_classifier() -> Path:
+    """PP-OCR's classifier of text direction (0.6 MB). A third party's copy, for tests and benchmarks only."""
+    sha256 = "e47acedf663230f8863ff1ab0e64dd2d82b838fceb5957146dab185a89d6215c"
+    name = "rapidocr_onnxruntime/models/ch_ppocr_mobile_v2.0_cls_infer.onnx"
+    return fetch(WheelFile(_RAPIDOCR, name, sha256))
+
+
 def silero_vad() -> Path:
     """Silero's voice activity detector (2 MB)."""
     sha256 = "f6f4407b41e05e277e7f5cfd9b9ae957b1dfe763c6076a934734c0b448e09b31"

@@ -25,12 +25,17 @@ class Workload:
     """How far two runtimes may differ, as a share of the output's largest value."""
 
 
-def _text(height: int, width: int) -> np.ndarray:
-    """A picture of lines of text, as a batch of one in [-1, 1]."""
+def text_frame(height: int, width: int) -> np.ndarray:
+    """A picture of lines of text, as uint8 HWC."""
     picture = Image.new("RGB", (width, height), "white")
     lines = "\n".join(SENTENCE[start : start + 40] for start in range(0, 60, 5))
     ImageDraw.Draw(picture).multiline_text((8, 6), lines, "black", ImageFont.load_default(28), spacing=20)
-    return (np.asarray(picture, np.float32) / 127.5 - 1).transpose(2, 0, 1)[None].copy()
+    return np.array(picture)
+
+
+def _text(height: int, width: int) -> np.ndarray:
+    """The same, as a batch of one in [-1, 1]."""
+    return (text_frame(height, width).astype(np.float32) / 127.5 - 1).transpose(2, 0, 1)[None].copy()
 
 
 def _noise(*shape: int) -> np.ndarray:

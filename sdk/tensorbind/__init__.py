@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from tensorbind.config import Config, CudaOptions, Provider, Ragged, State
+from tensorbind.config import Config, CudaOptions, InputFormat, Provider, Ragged, State
 from tensorbind.dtypes import DataType
 from tensorbind.errors import (
     ArgumentError,
@@ -32,6 +32,7 @@ from tensorbind.errors import (
     UnknownNameError,
     UsageError,
 )
+from tensorbind.frames import boxes_to_frame
 from tensorbind.graph.specs import TensorSpec
 from tensorbind.place import Place
 from tensorbind.pool import PredictorPool
@@ -71,6 +72,7 @@ __all__ = [
     "GraphStatus",
     "HostTensorData",
     "IndexingError",
+    "InputFormat",
     "InputHandle",
     "Layout",
     "LoDError",
@@ -100,6 +102,7 @@ __all__ = [
     "TensorbindError",
     "UnknownNameError",
     "UsageError",
+    "boxes_to_frame",
     "calc_requirements",
     "create_predictor",
     "from_dlpack",

@@ -22,12 +22,11 @@ each with a scale, a shift and an activation.
 import json
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import timeit
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
@@ -35,12 +34,12 @@ import numpy as np
 
 import tensorbind as tb
 from scripts.benchmarks.measure import Report, in_turns, scaled
+from scripts.benchmarks.openvino_peer import PROGRAMS, agree, openvino_side
 from scripts.benchmarks.workloads import WORKLOADS, Workload
 from tests.models.sessions import cpu_session
 from tests.paddle import peers
 from tests.support import graphs
 
-PROGRAMS = Path(__file__).parents[1] / "programs"
 OCR = ("detection", "recognition")
 # The least speed over session.run's, on one thread and on two. Any other model must not lose.
 TARGETS = dict.fromkeys(OCR, (1.5, None)) | {
@@ -84,13 +83,13 @@ def _speed(report: Report, name: str, workload: Workload, threads: int) -> None:
             predictor = stack.enter_context(tb.create_predictor(config))
         results = predictor.predict(feed)
         for output, values in zip(outputs, expected, strict=True):
-            if not _agree(results[output], values[:, -1] if last else values, workload.tolerance):
+            if not agree(results[output], values[:, -1] if last else values, workload.tolerance):
                 raise AssertionError(f"{workload.title}: {output} differs from session.run's.")
         contenders = {
             "tensorbind": _repeated(lambda: predictor.predict(feed), calls),
             "session.run": _repeated(lambda: session.run(outputs, feed), calls),
         }
-        if openvino := stack.enter_context(_openvino(workload, threads, expected[0], folder)):
+        if openvino := stack.enter_context(openvino_side(workload, threads, expected[0], folder)):
             contenders["OpenVINO"] = lambda: openvino(calls)
         turns = in_turns(contenders, rounds=15, pause=0.05 if threads > 1 else 0)
     readings = scaled({side: seconds / calls for side, seconds in turns.items()}, "ms")
@@ -111,41 +110,6 @@ def _repeated(work: Callable[[], object], calls: int) -> Callable[[], None]:
             work()
 
     return repeat
-
-
-def _agree(found: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:
-    limit = tolerance * np.abs(expected).max()
-    return found.shape == expected.shape and bool(np.abs(found - expected).max() <= limit)
-
-
-@contextmanager
-def _openvino(
-    workload: Workload, threads: int, expected: np.ndarray, folder: Path
-) -> Iterator[Callable[[int], None] | None]:
-    """A function that has OpenVINO make a number of runs, or None if it does not give `expected`."""
-    inputs, output, log, pipe = folder / "in.npz", folder / "out.npy", folder / "errors.log", subprocess.PIPE
-    np.savez(inputs, **workload.feed)
-    command = [peers.openvino(), PROGRAMS / "openvino_side.py", workload.model, str(threads), inputs, output]
-    with (
-        log.open("w") as errors,
-        subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=errors, text=True) as process,
-    ):
-
-        def ask(calls: int) -> None:
-            print(calls, file=process.stdin, flush=True)
-            if "done\n" not in process.stdout:
-                raise RuntimeError(
-                    f"OpenVINO ended in the middle of the benchmark: {log.read_text()[-2000:]}"
-                )
-
-        if "ready\n" not in process.stdout:
-            print(f"{workload.title}: OpenVINO cannot run it: {log.read_text()[-300:]}", flush=True)
-            yield None
-        elif not _agree(np.load(output), expected, workload.tolerance):
-            print(f"{workload.title}: OpenVINO's result differs from session.run's.", flush=True)
-            yield None
-        else:
-            yield ask
 
 
 def _loading(report: Report, workload: Workload, *, pays: bool) -> None:

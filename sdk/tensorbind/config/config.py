@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field, TypeAdapter, ValidationInfo, field_
 from tensorbind.config import paddle_names
 from tensorbind.config.base import Settings, brief
 from tensorbind.config.fields import AbsolutePath, Integer, Name, Number, absolute_path, folded, one_or_many
+from tensorbind.config.input_format import InputFormat
 from tensorbind.config.providers import CudaOptions, Provider
 from tensorbind.config.ragged import Ragged
 from tensorbind.config.state import State
@@ -51,6 +52,8 @@ class Config(Settings):
     """How far onnxruntime rewrites the graph at load."""
     passes: Literal["auto", False] | tuple[Name, ...] = "auto"
     """tensorbind's own rewrites of the graph: those that suit, none, or the ones named."""
+    inputs: dict[Name, InputFormat] = Field(default_factory=dict)
+    """What the caller gives for an input, where that differs from what the model takes."""
     outputs: dict[Name, Reduction] | None = None
     """The outputs or inner values to compute, each whole or reduced along its length. None is all outputs."""
     optimized_cache: bool | Path = False
@@ -201,6 +204,12 @@ class Config(Settings):
                 "cuda_graphs=True needs a CUDA device, but device is 'cpu'. "
                 "Set device='cuda', or cuda_graphs='auto' to use graphs only where they work."
             )
+        for name, given in self.inputs.items():
+            if self.cuda.float16 and given.dtype in ("uint16", "int32", "uint32", "int64", "uint64"):
+                raise ValueError(
+                    f"cuda.float16 would overflow on the {given.dtype} values of {brief(name)} before they "
+                    "are scaled. Turn it off, or export the model in float16."
+                )
         names = [provider.name for provider in self.providers]
         if len(set(names)) < len(names):
             raise ValueError(f"providers names one provider twice: {brief(names)}. Keep one of them.")

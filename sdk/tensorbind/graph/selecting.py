@@ -14,7 +14,7 @@ from tensorbind.graph.building import Builder
 from tensorbind.graph.operators import FLOAT_TYPES
 from tensorbind.graph.shapes import GraphShapes
 from tensorbind.graph.sizes import Dim, symbols_of
-from tensorbind.graph.walking import ordered, subgraphs
+from tensorbind.graph.walking import ordered, rename, subgraphs
 
 _OLDEST_OPSET = 11
 _NAMES_A_CACHE = re.compile("past|cache|total", re.IGNORECASE)
@@ -163,12 +163,7 @@ class _Selection:
     def _renamed(self, name: str) -> str:
         """Give a value a new name wherever it is made or read, so that its reduction can have the old one."""
         new = next(self._names)
-        bodies = list(subgraphs(self._graph.node))
-        for node in itertools.chain(self._graph.node, self.add.nodes, *(body.node for body in bodies)):
-            for side in node.input, node.output:
-                side[:] = [new if each == name else each for each in side]
-        for value in (value for body in bodies for value in body.output if value.name == name):
-            value.name = new
+        rename([*self._graph.node, *self.add.nodes], name, new)
         return new
 
     def _positions(self, whole: str) -> str:

@@ -80,3 +80,16 @@ def relocate(model: onnx.ModelProto, locations: Mapping[str, str]) -> None:
         for entry in tensor.external_data:
             if entry.key == "location":
                 entry.value = locations.get(entry.value, entry.value)
+
+
+def rename(nodes: Iterable[onnx.NodeProto], old: str, new: str) -> None:
+    """Give a value another name wherever these nodes and their subgraphs make or read it."""
+    nodes = list(nodes)
+    bodies = list(subgraphs(nodes))
+    for node in nodes + [node for body in bodies for node in body.node]:
+        for side in node.input, node.output:
+            side[:] = [new if name == old else name for name in side]
+    values: list[Any] = [v for body in bodies for v in (*body.input, *body.initializer, *body.output)]
+    for value in values:
+        if value.name == old:
+            value.name = new

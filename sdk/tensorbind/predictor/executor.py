@@ -64,7 +64,8 @@ class Executor:
     def new_slots(self) -> Slots:
         runner, has_steps = self.runner, bool(self._gpu or self._ragged or self.pairs)
         workspace = Workspace(self.guard, runner.session.place, runner.stream, runner.counts, has_steps)
-        return Slots(*self._specs, self.pairs, runner.session.input_places, workspace)
+        session = runner.session
+        return Slots(*self._specs, self.pairs, session.input_places, workspace, session.config.inputs)
 
     def run(self, timeout: float | None, read: Read | None = None, outputs: Outputs | None = None) -> Any:
         """Run on the slots as they are, and give what `read` makes of the outputs, or else True. Blocks.

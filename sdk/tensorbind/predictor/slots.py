@@ -2,8 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
+from tensorbind.config import InputFormat
+from tensorbind.errors import ConfigError
 from tensorbind.graph.specs import TensorSpec
 from tensorbind.place import CPU, Place
+from tensorbind.predictor.formatted import FormattedInputSlot
 from tensorbind.predictor.inputs import InputSlot
 from tensorbind.predictor.objects import ObjectInputSlot, ObjectOutputSlot
 from tensorbind.predictor.outputs import OutputSlot
@@ -24,12 +27,20 @@ class Slots:
         pairs: Sequence[Pair],
         places: Mapping[str, Place],
         workspace: Workspace,
+        formats: Mapping[str, InputFormat],
     ) -> None:
         self.workspace = workspace
         fed, fed_back = {pair.input: pair for pair in pairs}, {pair.output for pair in pairs}
         self._given: dict[str, InputSlot] = {}
         for spec in inputs:
-            if not spec.is_bindable:
+            if spec.name in formats:
+                if spec.name in fed:
+                    raise ConfigError(
+                        f"inputs: {spec.name!r} is state, which is fed back as it is. Remove it."
+                    )
+                home = CPU if spec.ragged else places[spec.name]
+                self._given[spec.name] = FormattedInputSlot(spec, workspace, home, formats[spec.name])
+            elif not spec.is_bindable:
                 self._given[spec.name] = ObjectInputSlot(spec, workspace, CPU)
             elif spec.name not in fed:
                 self._given[spec.name] = InputSlot(spec, workspace, CPU if spec.ragged else places[spec.name])

@@ -1,4 +1,4 @@
-"""The model that onnxruntime gets: with the outputs that were asked for, and after the passes."""
+"""The model that onnxruntime gets: with the inputs and outputs that were asked for, and after the passes."""
 
 import logging
 from collections.abc import Callable
@@ -61,14 +61,15 @@ def load(config: Config, place: Place, threads: int, open_model: Callable[[Confi
 
 
 def prepare(config: Config, device: str, few_threads: bool) -> Prepared:
-    """Blocks while a model is rewritten, unless it is cached. Raises ConfigError only for `outputs`."""
+    """Blocks while a model is rewritten, unless it is cached. It raises only for `inputs` and `outputs`."""
     names, obstacle = chosen_passes(config, device)
-    if not names and config.outputs is None:
+    is_edited = bool(config.inputs or config.outputs)
+    if not names and not is_edited:
         return Prepared(config, AppliedPasses({}, {"all": obstacle} if obstacle else {}))
     try:
         prepared = _rewritten(config, names, device, few_threads)
     except Exception as error:
-        if config.outputs is not None and (not names or isinstance(error, ConfigError)):
+        if is_edited and (not names or isinstance(error, ConfigError)):
             raise
         prepared, obstacle = (
             prepare(config.replace(passes=False), device, False),
@@ -101,7 +102,7 @@ def _rewritten(config: Config, names: list[str], device: str, few_threads: bool)
         changed = (
             config
             if model is None
-            else config.model_copy(update={"model": model, "external_data_dir": folder})
+            else config.model_copy(update={"model": model, "external_data_dir": folder, "inputs": {}})
         )
         return Prepared(
             changed, AppliedPasses(record["applied"], record["left_out"]), record["shapes"], discard
@@ -110,7 +111,7 @@ def _rewritten(config: Config, names: list[str], device: str, few_threads: bool)
     # A model in bytes may have been decrypted.
     cache = ModelCache(config) if isinstance(config.model, Path) or config.optimized_cache else None
     if cache:
-        selection = config.outputs and (config.outputs, config.state, config.ragged)
+        selection = config.inputs, config.outputs and (config.outputs, config.state, config.ragged)
         key = cache.key(catalogue.VERSION, version(), names, device, few_threads, selection, locations)
         if (record := cache.record(key)) is not None:
             return prepared(

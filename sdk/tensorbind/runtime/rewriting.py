@@ -20,6 +20,7 @@ from tensorbind.graph.outline import (
     with_tensors_inside,
     without_weights,
 )
+from tensorbind.graph.preprocessing import preprocess
 from tensorbind.graph.reading import parse_model, read_model
 from tensorbind.graph.rewriting import Pass, Rewritten, apply_passes, passes_named
 from tensorbind.graph.selecting import select_outputs
@@ -67,7 +68,7 @@ def rewrite(
         if (model := selected_graph(config)) is None:
             loading.load(config, CPU, [(CPU_PROVIDER, {})])  # If it is no model at all, this says why.
             raise ConfigError(
-                "outputs needs an .onnx model, and this is in onnxruntime's own format. Use the original."
+                "inputs and outputs need an .onnx model, not onnxruntime's own format. Use the original."
             )
         place = (
             Place(config.device if config.device.startswith("cuda") else "cuda") if device == "cuda" else CPU
@@ -77,11 +78,13 @@ def rewrite(
             model, passes, partial(load_part, place=place), read, Target(device, few_threads)
         )
         record: dict[str, Any] = {"applied": result.applied, "left_out": result.rejected, "shapes": {}}
-        if not result.applied and config.outputs is None:
+        if not result.applied and config.outputs is None and not config.inputs:
             return [], record
         if result.applied:
             record["shapes"] = _output_shapes(config, model)
             _declare(result.model, record["shapes"])
+        # Last, so that the passes see the inputs that they would see without it.
+        preprocess(result.model, config.inputs, device)
         relocate(result.model, locations)
 
         def own(tensor: ExternalTensor) -> bytes | None:

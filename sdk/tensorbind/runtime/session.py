@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from tensorbind.config import Config
-from tensorbind.errors import DeviceError, GraphCaptureError, ModelError
+from tensorbind.errors import ConfigError, DeviceError, GraphCaptureError, ModelError
 from tensorbind.graph.outline import may_be_random
 from tensorbind.graph.specs import spec_of
 from tensorbind.locks import SafeLock
@@ -69,11 +69,14 @@ class Session:
     @cached_property
     def graph(self) -> "onnx.ModelProto | None":
         """The model before the passes, without weights. None if it is no ONNX file, or has since changed."""
-        from tensorbind.runtime.rewriting import selected_graph  # It imports onnx, which is slow.
+        # These import onnx, which is slow.
+        from tensorbind.graph.preprocessing import preprocess
+        from tensorbind.runtime.rewriting import selected_graph
 
         try:
-            graph = selected_graph(self.config)
-        except (OSError, ModelError, RecursionError):
+            if (graph := selected_graph(self.config)) is not None:
+                preprocess(graph, self.config.inputs)
+        except (OSError, ConfigError, ModelError, RecursionError):
             return None
         return graph if self.is_current() else None
 

@@ -510,6 +510,45 @@ Work resize_nearest(const Arguments& a) {
     };
 }
 
+struct LinearSource {
+    int at;
+    float weight;
+    int outside;
+};
+
+// Like nearest_sources, with the share that the next row or column has.
+Work linear_sources(const Arguments& a) {
+    if (a.kernel.template_arguments[1] != "onnxruntime::cuda::TransformCoordinate_HALF_PIXEL") throw NotModelled{};
+    return [in = std::array{a.integer(0), a.integer(1)}, rows = a.integer(2), columns = a.integer(3),
+            scales = std::array{a.get<float>(4), a.get<float>(5)}, table = a.get<LinearSource*>(13)] {
+        LinearSource* to = writing(table, rows + columns);
+        for (int64_t i = 0; i < rows + columns; i++) {
+            int axis = i >= rows;
+            float at = std::clamp((i - axis * rows + 0.5f) / scales[axis] - 0.5f, 0.f, in[axis] - 1.f);
+            to[i] = {int(at), at - int(at), 0};
+        }
+    };
+}
+
+Work resize_bilinear(const Arguments& a) {
+    return [height = a.integer(0), width = a.integer(1), rows = a.integer(2), columns = a.integer(3),
+            in = a.pointer(6), out = a.pointer(7), count = a.integer(8), table = a.get<LinearSource*>(10)] {
+        const LinearSource* from = reading(table, rows + columns);
+        Array x = in.read(count / rows / columns * height * width), y = out.write(count);
+        for (int64_t i = 0; i < count; i++) {
+            LinearSource row = from[i / columns % rows], column = from[rows + i % columns];
+            Number sum = 0;
+            for (int down : {0, 1})
+                for (int right : {0, 1}) {
+                    int64_t line = i / columns / rows * height + std::min<int64_t>(row.at + down, height - 1);
+                    sum += x[line * width + std::min<int64_t>(column.at + right, width - 1)] *
+                           (down ? row.weight : 1 - row.weight) * (right ? column.weight : 1 - column.weight);
+                }
+            y.set(i, sum);
+        }
+    };
+}
+
 Work tile(const Arguments& a) {
     return rearrange(a.pointer(3), a.pointer(5), a.integer(6),
                      [rank = a.integer(0), sizes = a.get<Divisors>(1), strides = a.get<Strides>(2),
@@ -814,6 +853,8 @@ const std::map<std::string, Work (*)(const Arguments&)> kKernels = {
     {"_Clip", clip},
     {"_ResizeNearestMappingKernel2D", nearest_sources},
     {"_ResizeNearestKernel2D", resize_nearest},
+    {"_ResizeBilinearCoordinateMapping", linear_sources},
+    {"_ResizeBilinearKernel", resize_bilinear},
     {"cuApplyLayerNorm", layer_norm},
     {"SkipLayerNormKernel", skip_layer_norm},
     {"SkipLayerNormKernelSmall", skip_layer_norm},
