@@ -8,118 +8,10 @@
 #include <cmath>
 #include <random>
 
-#include "numbers.h"
+#include "arguments.h"
 
 namespace mock {
 namespace {
-
-// ---- Arguments --------------------------------------------------------------------------------------
-
-template <class T, int kCapacity = 8>
-struct List {
-    int32_t size;
-    T at[kCapacity];
-};
-
-struct Divisor {
-    int32_t value;
-    uint32_t unused[2];
-};
-
-using Strides = List<int64_t>;
-using Divisors = List<Divisor>;
-using Index = std::function<size_t(size_t)>;
-
-struct NotModelled {};
-
-Type type_named(std::string name) {
-    static const std::map<std::string, Type> types = {{"bool", type_of<bool>()},
-                                                      {"float", type_of<float>()},
-                                                      {"double", type_of<double>()},
-                                                      {"__half", type_of<_Float16>()},
-                                                      {"signed char", type_of<int8_t>()},
-                                                      {"unsigned char", type_of<uint8_t>()},
-                                                      {"short", type_of<int16_t>()},
-                                                      {"unsigned short", type_of<uint16_t>()},
-                                                      {"int", type_of<int32_t>()},
-                                                      {"unsigned int", type_of<uint32_t>()},
-                                                      {"long", type_of<int64_t>()},
-                                                      {"unsigned long", type_of<uint64_t>()},
-                                                      {"onnxruntime::BFloat16", bfloat16()},
-                                                      {"onnxruntime::Float8E4M3FN", float8<3>()},
-                                                      {"onnxruntime::Float8E5M2", float8<2>()}};
-    while (name.back() == '*') name.pop_back();
-    auto found = types.find(name.substr(0, name.rfind(" const")));
-    if (found == types.end()) throw NotModelled{};
-    return found->second;
-}
-
-// A pointer to elements of the type that the kernel declares.
-struct Pointer {
-    Type type;
-    const char* address;
-
-    Array read(size_t count) const { return {type, address, count, false}; }
-    Array write(size_t count) const { return {type, address, count, true}; }
-};
-
-// The values are only valid during the launch, so a kernel's work must hold copies.
-struct Arguments {
-    const Kernel& kernel;
-    void** values;
-    dim3 grid, block;
-
-    template <class T>
-    T get(int i) const {
-        return *static_cast<T*>(values[i]);
-    }
-    Pointer pointer(int i) const { return {type_named(kernel.parameters[i]), get<const char*>(i)}; }
-    Number scalar(int i) const {
-        return type_named(kernel.parameters[i]).load(static_cast<char*>(values[i]));
-    }
-    int64_t integer(int i) const { return scalar(i); }
-    int64_t divisor(int i) const { return get<Divisor>(i).value; }
-    bool flag(int i) const { return kernel.template_arguments[i] == "true"; }
-
-    template <class F>
-    F functor(const std::map<std::string, F>& known) const {
-        for (auto& argument : kernel.template_arguments)
-            if (size_t at = argument.find("OP_"); at != argument.npos)
-                if (auto found = known.find(argument.substr(at + 3, argument.find('<') - at - 3));
-                    found != known.end())
-                    return found->second;
-        throw NotModelled{};
-    }
-};
-
-// ---- Index maps -------------------------------------------------------------------------------------
-
-size_t same(size_t i) { return i; }
-size_t first(size_t) { return 0; }
-
-Index strided(int rank, Divisors output, Strides input) {
-    return [=](size_t i) {
-        int64_t at = 0;
-        for (int axis = 0; axis < rank; i %= output.at[axis++].value)
-            at += i / output.at[axis].value * input.at[axis];
-        return at;
-    };
-}
-
-size_t span(const Index& index, size_t count) {
-    size_t most = 0;
-    for (size_t i = 0; i < count; i++) most = std::max(most, index(i) + 1);
-    return most;
-}
-
-// out[i] = in[index(i)], bit for bit.
-Work rearrange(Pointer in, Pointer out, size_t count, Index index) {
-    return [=] {
-        Array from = in.read(span(index, count)), to = out.write(count);
-        size_t size = out.type.size;
-        for (size_t i = 0; i < count; i++) memcpy(to.bytes + i * size, from.bytes + index(i) * size, size);
-    };
-}
 
 // ---- Arithmetic -------------------------------------------------------------------------------------
 
@@ -134,7 +26,8 @@ const std::map<std::string, Number (*)(Number)> kUnary = {
     OF_ONE("Tanh", tanh(x)),    OF_ONE("Floor", floorl(x)), OF_ONE("Ceil", ceill(x)),
     OF_ONE("Reciprocal", 1 / x), OF_ONE("Sigmoid", 1 / (1 + exp(-x))),
     OF_ONE("CastSat", x),       OF_ONE("CastNoSat", x),    OF_ONE("IsNan", x != x),
-    OF_ONE("Gelu", x * (1 + erf(x / M_SQRT2)) / 2)};
+    OF_ONE("Sin", sin(x)),      OF_ONE("Cos", cos(x)),     OF_ONE("Gelu", x * (1 + erf(x / M_SQRT2)) / 2),
+    OF_ONE("SaturatingCastFromDouble", x)};  // For values that the integer type holds.
 
 const std::map<std::string, Number (*)(Number, Number)> kBinary = {
     OF_TWO("Add", x + y),       OF_TWO("Sub", x - y),         OF_TWO("Mul", x * y),
@@ -168,7 +61,15 @@ Work clip(const Arguments& a) {
     };
 }
 
+Work quick_gelu(const Arguments& a) {
+    return [in = a.pointer(0), out = a.pointer(1), slope = a.get<float>(2), count = a.integer(3)] {
+        Array x = in.read(count), y = out.write(count);
+        for (int64_t i = 0; i < count; i++) y.set(i, x[i] / (1 + exp(-slope * x[i])));
+    };
+}
+
 Work unary(const Arguments& a) {
+    if (a.kernel.parameters[2].find("OP_QuickGelu") != std::string::npos) return quick_gelu(a);
     if (a.kernel.parameters[2].find("OP_HardSigmoid<float>") != std::string::npos) return hard_sigmoid(a);
     if (a.kernel.parameters[2].find("OP_Div") != std::string::npos) return divide_by_constant(a);
     bool is_nan = a.kernel.parameters[2].find("_IsNan") != std::string::npos;
@@ -335,6 +236,16 @@ Work bias_gelu(const Arguments& a) {
             auto gelu = kUnary.at("Gelu");
             for (int64_t i = 0; i < rows * width; i++) y.set(i, gelu(x[i] + b[i % width]));
         };
+}
+
+// Only the plain form, with the gate and the values apart.
+Work swiglu(const Arguments& a) {
+    if (a.flag(1) || a.integer(1) || a.scalar(2) || a.scalar(4)) throw NotModelled{};
+    return [count = a.integer(0), slope = a.get<float>(3), gate = a.pointer(6), in = a.pointer(7),
+            out = a.pointer(8)] {
+        Array g = gate.read(count), x = in.read(count), y = out.write(count);
+        for (int64_t i = 0; i < count; i++) y.set(i, g[i] / (1 + exp(-slope * g[i])) * x[i]);
+    };
 }
 
 Work fast_gelu(const Arguments& a) {
@@ -797,9 +708,7 @@ Work walk(const Arguments& a) {
     };
 }
 
-#define KERNEL(name, work) {name, [](const Arguments& a) -> Work { return work; }}
-
-const std::map<std::string, Work (*)(const Arguments&)> kKernels = {
+const Kernels kKernels = {
     {"_UnaryElementWise", unary},
     {"_BinaryElementWise", broadcast},
     KERNEL("_BinaryElementWiseSimple",
@@ -861,6 +770,7 @@ const std::map<std::string, Work (*)(const Arguments&)> kKernels = {
     {"_SplitKernel", split_by_table},
     {"_SplitSmallInnerKernel", split_narrow},
     {"FastGeluKernel", fast_gelu},
+    {"SwiGLUKernel", swiglu},
     {"_PadNCHWInputWithPaddingAlongHAndWKernel", pad_images},
     {"_SplitKernelSameSplitDim", split_equal},
     {"_UnRolledTileKernel", tile},
@@ -913,8 +823,9 @@ void launch_kernel(Kernel& kernel, dim3 grid, dim3 block, void** arguments, cuda
     require(grid.x && grid.y && grid.z && threads && threads <= 1024, cudaErrorInvalidConfiguration);
     Work work = [] {};
     try {
-        auto found = kKernels.find(kernel.name);
-        if (found == kKernels.end()) throw NotModelled{};
+        auto& table = kKernels.count(kernel.name) ? kKernels : attention_kernels();
+        auto found = table.find(kernel.name);
+        if (found == table.end()) throw NotModelled{};
         work = found->second({kernel, arguments, grid, block});
     } catch (NotModelled) {
         count("skipped kernels");

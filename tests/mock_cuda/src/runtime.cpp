@@ -231,6 +231,10 @@ API cudaError_t cudaMemcpy2DAsync(void* to, size_t to_pitch, const void* from, s
                                   size_t width, size_t rows, cudaMemcpyKind kind, cudaStream_t stream) {
     CALL(copy(to, to_pitch, from, from_pitch, width, rows, kind, stream, true));
 }
+// Device variables are all zero. onnxruntime reads one to learn how much shared memory a kernel needs.
+API cudaError_t cudaMemcpyFromSymbol(void* to, const void*, size_t size, size_t, cudaMemcpyKind) {
+    CALL(forbid_during_capture(); synchronize(stream_of(nullptr)); memset(to, 0, size));
+}
 API cudaError_t cudaMemset(void* to, int value, size_t size) {
     CALL(fill(to, size, value, size, 1, nullptr));
 }
