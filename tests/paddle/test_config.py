@@ -90,7 +90,8 @@ def test_switching_optimisation_off_leaves_the_graph_alone():
 
 def test_images_go_one_at_a_time_only_on_a_few_cpu_cores(mock, monkeypatch):
     def is_looped():
-        return b"Scan" in config.to_tensorbind_config().model.read_bytes()
+        with tb.create_predictor(config.to_tensorbind_config()) as predictor:
+            return "loop_over_images" in predictor.applied_passes().applied
 
     monkeypatch.setattr("tensorbind.paddle.config.config.usable_cores", lambda: 16)
     config = config_of("mobile")
