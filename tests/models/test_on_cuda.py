@@ -119,16 +119,17 @@ def test_only_tokens_and_logits_cross_the_bus_while_decoding(mock, graphs):
 @pytest.mark.parametrize(
     ("architecture", "dynamo"),
     [
-        pytest.param(name, dynamo, marks=[pytest.mark.slow] * (dynamo or name != "bert"))
+        pytest.param(name, dynamo, marks=[pytest.mark.slow] * (dynamo or name not in ("bert", "gpt2")))
         for name, dynamo in exports.EXPORTS
     ],
 )
-def test_a_stock_export_is_captured(cuda_device, tmp_path, architecture, dynamo):
+def test_a_stock_export_has_its_attention_fused_and_is_captured(cuda_device, tmp_path, architecture, dynamo):
     path, rng = exports.export(architecture, tmp_path / "model.onnx", dynamo=dynamo), np.random.default_rng(1)
     p = predictor(path, cuda_device, cuda_graphs=True)
     assert_like_the_cpu(
         p, path, [exports.feed_for(architecture, rng, *size) for size in [(2, 9), (3, 5)] * 4]
     )
+    assert p.applied_passes().applied["fuse_attention"] == 2
     assert p.graph_status() == tb.GraphStatus(enabled=True, captured=2, replays=6, reason=None)
     assert inspect_model(path).cuda.graphs_apply
 

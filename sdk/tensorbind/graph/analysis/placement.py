@@ -1,5 +1,7 @@
 """Where onnxruntime's CUDA provider keeps each value of a graph: on the host or on the device."""
 
+from functools import cache
+
 import onnx
 
 from tensorbind.graph.facts import INDEX_TYPES
@@ -65,15 +67,18 @@ _NO_KERNEL_IN_OPSETS = {
     "OneHot": range(9, 11),
     "Sign": range(9, 13),
 }
+_NO_FLOAT32_KERNEL = names("GroupQueryAttention", "com.microsoft")
 
 
 def without_cuda_kernel(model: onnx.ModelProto) -> list[onnx.NodeProto]:
     """The nodes that would be left to the CPU. It is an estimate, for a machine with no GPU to ask."""
-    opset = opset_of(model)
+    opset, types = opset_of(model), cache(lambda: GraphShapes(model).types)
     return [
         node
         for node in all_nodes(model)
-        if (name := operator_name(node)) in _NO_KERNEL or opset in _NO_KERNEL_IN_OPSETS.get(name, ())
+        if (name := operator_name(node)) in _NO_KERNEL
+        or opset in _NO_KERNEL_IN_OPSETS.get(name, ())
+        or (name in _NO_FLOAT32_KERNEL and types().get(node.input[0]) == onnx.TensorProto.FLOAT)
     ]
 
 

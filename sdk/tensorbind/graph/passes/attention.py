@@ -11,6 +11,7 @@ from tensorbind.graph.editing import Graph
 
 # On the CPU the fused kernel gains only by working in blocks, which it does for long keys with no mask.
 _FEWEST_KEYS_ON_CPU = 512
+_BIAS_ALIGNMENT = 8
 
 
 def fuse_attention(graph: Graph) -> None:
@@ -26,7 +27,7 @@ def fuse_attention(graph: Graph) -> None:
         pays = (
             is_long and kind == TensorProto.FLOAT
             if on_cpu
-            else kind in (TensorProto.FLOAT, TensorProto.FLOAT16)
+            else kind in (TensorProto.FLOAT, TensorProto.FLOAT16) and _runs_at_every_length(graph, attention)
         )
         if pays:
             graph.replace(
@@ -34,6 +35,26 @@ def fuse_attention(graph: Graph) -> None:
                 _fused(graph, attention, helper.tensor_dtype_to_np_dtype(kind or 0)).nodes,
                 facts,
             )
+
+
+def _runs_at_every_length(graph: Graph, attention: Attention) -> bool:
+    """With a bias, CUDA's memory-efficient kernel is picked for aligned queries, but needs aligned keys."""
+    queries, keys = (
+        graph.trusted_shapes.dims[each.source][each.order[2]] for each in (attention.query, attention.key)
+    )
+    return (
+        not attention.biases
+        or (keys is not None and keys == queries)
+        or (isinstance(keys, int) and keys % _BIAS_ALIGNMENT == 0)
+        or (isinstance(queries, int) and queries % _BIAS_ALIGNMENT != 0)
+    )
+
+
+def _with_a_row(add: Builder, value: str, rank: int, kind: np.dtype[np.generic]) -> str:
+    """The value, or one row of zeros if it has none."""
+    missing = add("Cast", add("Equal", add.sizes(value, [0]), [0]), to=TensorProto.INT64)
+    shape = add("Concat", missing, add.sizes(value, range(1, rank)), axis=0)
+    return add("Concat", value, add("Expand", np.zeros((), kind), shape), axis=0)
 
 
 def by_token(add: Builder, operand: Operand, size: int) -> str:
@@ -62,21 +83,34 @@ def _fused(graph: Graph, attention: Attention, kind: np.dtype[np.generic]) -> Bu
             add("Expand", each, size)
             for each, size in zip(operands, (sizes[1], sizes[0], sizes[0]), strict=True)
         ]
+    # CUDA's kernels cannot be launched for an empty batch.
+    needs_a_row = graph.target.device != "cpu" and not all(isinstance(count, int) for count in rows)
+    queries = operands[0]
+    if needs_a_row:
+        operands = [_with_a_row(add, each, 3, kind) for each in operands]
     if attention.biases:
-        terms = [
-            name if factor == 1 else add("Mul", name, np.array(factor, kind))
-            for name, factor in attention.biases
-        ]
         lengths = add.sizes(operands[0], [1]), add.sizes(operands[1], [1])
-        bias = add(
-            "Expand",
-            terms[0] if len(terms) == 1 else add("Sum", *terms),
-            add("Concat", [1, 1], *lengths, axis=0),
-        )
-        operands += ["", "", bias]
+        bias = _bias(graph, add, attention, kind)
+        operands += ["", "", add("Expand", bias, add("Concat", [1, 1], *lengths, axis=0))]
     settings: dict[str, Any] = {"num_heads": attention.heads, "scale": float(attention.scale)}
     result = add("com.microsoft.MultiHeadAttention", *operands, **settings)
+    if needs_a_row:
+        result = add("Slice", result, [0], add.sizes(queries, [0]), [0])
     if attention.zeroes_nan:
         result = add("Where", add("IsNaN", result), np.zeros((), kind), result)
     by_head(add, result, attention)
     return add
+
+
+def _bias(graph: Graph, add: Builder, attention: Attention, kind: np.dtype[np.generic]) -> str:
+    terms = []
+    for name, factor in attention.biases:
+        dims = graph.trusted_shapes.dims.get(name, [])
+        term = _with_a_row(add, name, 4, kind) if len(dims) == 4 and not isinstance(dims[0], int) else name
+        terms.append(term if factor == 1 else add("Mul", term, np.array(factor, kind)))
+    bias = terms[0] if len(terms) == 1 else add("Sum", *terms)
+    if kind != np.float32:
+        return bias
+    # The memory-efficient kernel multiplies scores by log2(e), so a row masked with the lowest float would
+    # overflow and give NaN. Halve how far a bias lies below -2**100, where only the order of values counts.
+    return add("Max", bias, add("Sub", add("Mul", bias, np.float32(0.5)), np.float32(2.0**99)))
