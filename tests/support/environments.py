@@ -14,7 +14,7 @@ from tensorbind.cache import cache_root
 def uv(*arguments):
     """Run uv with the system's certificates, which a company proxy may need."""
     subprocess.run(
-        [sys.executable, "-m", "uv", "--native-tls", "--quiet", *map(os.fspath, arguments)], check=True
+        [sys.executable, "-m", "uv", "--system-certs", "--quiet", *map(os.fspath, arguments)], check=True
     )
 
 
