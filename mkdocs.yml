@@ -11,7 +11,7 @@ nav:
   - install.md
   - Running models: [predictor.md, configuration.md, frames.md, passes.md, examples.md, memory.md, tensor.md, gpu.md]
   - Sequences: [ragged.md, state.md]
-  - At scale: [pools.md, serving.md, arrow.md]
+  - At scale: [pools.md, serving.md, pipelines.md, arrow.md]
   - Tools: [cli.md, paddle.md, paddle-compatibility.md]
   - Look-up: [performance.md, coming-from.md, reference.md]
   - Contributing: [architecture.md, development.md]

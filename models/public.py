@@ -145,6 +145,12 @@ def ppocr_classifier() -> Path:
     return fetch(WheelFile(_RAPIDOCR, name, sha256))
 
 
+def magika() -> Path:
+    """Google's classifier of file types, as tf2onnx wrote it (3 MB). Apache-2.0."""
+    sha256 = "fe2d2eb49c5f88a9e0a6c048e15d6ffdf86235519c2afc535044de433169ec8c"
+    return fetch(WheelFile("magika==1.0.3", "magika/models/standard_v3_3/model.onnx", sha256))
+
+
 def silero_vad() -> Path:
     """Silero's voice activity detector (2 MB)."""
     sha256 = "f6f4407b41e05e277e7f5cfd9b9ae957b1dfe763c6076a934734c0b448e09b31"

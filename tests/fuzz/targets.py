@@ -94,9 +94,9 @@ def http_seeds():
 def grpc_message(data):
     from tensorbind.serving.protocol import grpc_codec
 
-    # A large message takes another path, so each is also parsed behind a long model name.
-    for message in (data, b"\x0a\x80\x80\x01" + b"m" * (1 << 14) + data):
-        check_inputs(grpc_codec.decode_request(*grpc_codec.parse_request(message, limits()), limits()))
+    decoder = grpc_codec.Decoder(limits())
+    for _ in range(2):  # The second time, it knows the message.
+        check_inputs(decoder.decode(data)[2])
 
 
 def grpc_seeds():
@@ -178,7 +178,7 @@ def pbtxt(data):
     from tensorbind.serving.repository import model_config
 
     parse = model_config.parse_json if data.startswith(b"{") else model_config.parse_pbtxt
-    list(model_config.settings_without_effect(parse(data)))
+    list(model_config.settings_without_effect(parse(data), model_config.BACKEND))
 
 
 def pbtxt_seeds():

@@ -2,17 +2,21 @@
 
 import http.client
 import json
+import queue
 import socket
 import time
-from contextlib import closing
+from contextlib import closing, contextmanager
 from typing import NamedTuple
 
+import grpc
 import numpy as np
 import tritonclient.grpc
 import tritonclient.http
 from prometheus_client.parser import text_string_to_metric_families
+from tritonclient.grpc import service_pb2
 from tritonclient.utils import np_to_triton_dtype
 
+SERVICE = "/inference.GRPCInferenceService"
 X = np.arange(8, dtype=np.float32).reshape(2, 4)
 
 
@@ -46,6 +50,27 @@ class Client:
         """The outputs by name."""
         asked = outputs and [self.module.InferRequestedOutput(name) for name in outputs]
         return self.arrays(self.stock.infer(model, self.inputs(arrays), outputs=asked, **options))
+
+    @contextmanager
+    def stream(self):
+        """A function for a gRPC stream's next response: an error, or its id, finality and outputs."""
+        answers = queue.Queue()
+
+        def receive(result, error):
+            if error is None:
+                message = result.get_response()
+                arrays = {output.name: result.as_numpy(output.name) for output in message.outputs}
+                result = message.id, message.parameters["triton_final_response"].bool_param, arrays
+            answers.put(error or result)
+
+        self.stock.start_stream(receive)
+        try:
+            yield lambda: answers.get(timeout=60)
+        finally:
+            self.stock.stop_stream(cancel_requests=True)
+
+    def send(self, model, arrays, request_id="", **options):
+        self.stock.async_stream_infer(model, self.inputs(arrays), request_id=request_id, **options)
 
     def arrays(self, result):
         return {each["name"]: result.as_numpy(each["name"]) for each in self.response(result)["outputs"]}
@@ -110,6 +135,26 @@ def on_the_wire(path, body, headers=None):
     fields = {"Host": "localhost", "Content-Length": len(body), **(headers or {})}
     lines = [f"POST {path} HTTP/1.1", *(f"{name}: {value}" for name, value in fields.items())]
     return "\r\n".join([*lines, "", ""]).encode() + body
+
+
+@contextmanager
+def deaf_channel(server):
+    """A gRPC channel that takes next to nothing of an answer until it is read."""
+    options = {
+        "grpc.http2.bdp_probe": 0,
+        "grpc.use_local_subchannel_pool": 1,
+        "grpc.max_receive_message_length": -1,
+    }
+    with grpc.insecure_channel(server.grpc_address(), list(options.items())) as channel:
+        yield channel
+
+
+def grpc_request(model, arrays):
+    message = service_pb2.ModelInferRequest(model_name=model)
+    for name, array in arrays.items():
+        message.inputs.add(name=name, datatype=np_to_triton_dtype(array.dtype), shape=array.shape)
+        message.raw_input_contents.append(array.tobytes())
+    return message.SerializeToString()
 
 
 def connect(server):

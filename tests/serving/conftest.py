@@ -1,3 +1,4 @@
+import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -6,8 +7,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from tensorbind.pool import batcher
 from tensorbind.serving import start_server
-from tensorbind.serving.scheduling import scheduler
+from tensorbind.serving.scheduling import inline
 from tensorbind.serving.scheduling.execution import BatchRunner
 from tests.serving import zoo
 from tests.serving.clients import Client, metric, wait_until
@@ -91,7 +93,8 @@ def gate(monkeypatch, serve):
         gate.opened.wait()
         return run(self, predictor, jobs)
 
-    monkeypatch.setattr(scheduler, "QUICK_NS", 0)
+    monkeypatch.setattr(inline, "QUICK_NS", 0)
+    monkeypatch.setattr(batcher, "_COSTLY_SECONDS", math.inf)
     monkeypatch.setattr(BatchRunner, "run", held_back)
     with ThreadPoolExecutor(16) as threads:
         gate = Gate(threads)

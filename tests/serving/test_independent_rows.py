@@ -7,11 +7,12 @@ import pytest
 from onnx import helper, load_model_from_string
 
 import tensorbind as tb
-from models import public
+from models import public, stock
 from models.graph import Graph
+from tensorbind.graph.analysis.rows import Rows
 from tensorbind.graph.reading import read_model
-from tensorbind.serving.scheduling import graph_facts
 from tensorbind.serving.scheduling.execution import BatchRunner
+from tensorbind.serving.scheduling.steady_cost import has_steady_cost
 from tests.serving.clients import call, json_request
 from tests.support import graphs
 
@@ -54,6 +55,7 @@ INDEPENDENT = {
     "reshape by row": lambda g, x: g.node("Reshape", x, ints(-1, 9)),
     "inner concat": lambda g, x: g.node("Concat", x, x, axis=1),
     "inner slice": lambda g, x: g.node("Slice", x, ints(0), ints(1), ints(2)),
+    "slice to a far end": lambda g, x: g.node("Slice", x, ints(0, 1), ints(10**9, 10**9), ints(0, 2)),
     "inner gather": lambda g, x: g.node("Gather", x, ints(2, 0), axis=1),
     "inner unsqueeze": lambda g, x: g.node("Unsqueeze", x, ints(-1)),
 }
@@ -79,6 +81,7 @@ MIXING = {
     "reshape across rows": lambda g, x: g.node("Reshape", x, ints(-1, 3)),
     "flatten across rows": lambda g, x: g.node("Flatten", x, axis=2),
     "concat of rows": lambda g, x: g.node("Concat", x, x, axis=0),
+    "slice to a near end": lambda g, x: g.node("Slice", x, ints(0), ints(2), ints(0)),
     "reversal": lambda g, x: g.node("Slice", x, ints(-1), ints(-9), ints(0), ints(-1)),
     "gather of rows": lambda g, x: g.node("Gather", x, ints(0, 0, 0)),
     "outer unsqueeze": lambda g, x: g.node("Unsqueeze", x, ints(-4)),
@@ -88,8 +91,8 @@ MIXING = {
 }
 
 
-def examine(model, output="y"):
-    return graph_facts.examine(read_model(model), [output])
+def obstacle(model):
+    return Rows(read_model(model)).obstacle()
 
 
 def model_of(build):
@@ -100,8 +103,9 @@ def model_of(build):
     return model.SerializeToString()
 
 
-def rows_agree(model):
+def rows_agree(model, poison=None):
     x = weights(ROWS, 3, 3)
+    x[1, 0, :2] = poison or x[1, 0, :2]
     with tb.create_predictor(tb.Config(model, threads=1)) as predictor:
         together = predictor.predict({"x": x})["y"]
         try:
@@ -110,7 +114,8 @@ def rows_agree(model):
             return False
     parts = np.array_split(together, ROWS)
     return len(together) == ROWS and all(
-        a.shape == b.shape and np.allclose(a, b, atol=1e-5) for a, b in zip(alone, parts, strict=True)
+        a.shape == b.shape and np.allclose(a, b, atol=1e-5, equal_nan=True)
+        for a, b in zip(alone, parts, strict=True)
     )
 
 
@@ -118,27 +123,43 @@ def rows_agree(model):
 def test_independent_rows_are_proved_so(name):
     model = model_of(INDEPENDENT[name])
     assert rows_agree(model)
-    assert examine(model).obstacle is None
+    assert rows_agree(model, poison=(np.nan, np.inf))
+    assert obstacle(model) is None
 
 
 @pytest.mark.parametrize("name", MIXING)
 def test_rows_that_mix_are_never_called_independent(name):
     model = model_of(MIXING[name])
     assert not rows_agree(model)
-    assert examine(model).obstacle
+    assert obstacle(model)
 
 
-def test_work_that_depends_on_values_has_no_steady_cost():
-    assert examine(model_of(INDEPENDENT["dense"])).steady_cost
-    assert not examine(model_of(lambda g, x: g.node("Tile", x, g.node("Shape", x)))).steady_cost
+@pytest.mark.parametrize(
+    ("body", "steady"),
+    [
+        ("y = Mul(x, x)", True),
+        ("s = Shape(x) y = Reshape(x, s)", True),
+        ("s = Shape(x) y = Expand(x, s)", True),
+        ("n = Cast<to = 7>(x) y = Expand(x, n)", False),
+        ("n = Cast<to = 7>(x) y = Slice(x, n, n)", False),
+        ("n = Cast<to = 7>(x) y, i = TopK(x, n)", False),
+        ("n = Cast<to = 7>(x) y = Reshape(x, n)", False),
+        ("keep = Cast<to = 9>(x) y = Compress(x, keep)", False),
+        ("i = NonZero(x) y = Cast<to = 1>(i)", False),
+        ("y = Unique(x)", False),
+    ],
+)
+def test_work_that_depends_on_values_has_no_steady_cost(body, steady):
+    assert has_steady_cost(read_model(graphs.model(f"(float[1] x) => (float[k] y) {{ {body} }}"))) == steady
 
 
 @pytest.mark.slow
 def test_real_exports_are_proved_unless_they_quantise_by_the_batch():
-    assert examine(public.minilm(), "last_hidden_state").obstacle is None
-    assert examine(public.ppocr_detector(), "sigmoid_0.tmp_0").obstacle is None
-    quantised = examine(public.minilm_quantized(), "last_hidden_state")
-    assert "DynamicQuantizeLinear" in quantised.obstacle
+    optimums = [folder / "model.onnx" for folder in (stock.cross_encoder(), stock.resnet50(), stock.vit())]
+    others = public.minilm(), public.ppocr_detector(), public.ppocr_recognizer(), public.magika()
+    for model in *optimums, stock.t5_small() / "encoder_model.onnx", *others:
+        assert obstacle(model) is None, model
+    assert "DynamicQuantizeLinear" in obstacle(public.minilm_quantized())
 
 
 @pytest.mark.parametrize("steady", [True, False])
@@ -149,7 +170,7 @@ def test_only_a_model_whose_work_is_steady_runs_on_the_event_loop(serve, monkeyp
 
     threads, original = [], BatchRunner.run
     monkeypatch.setattr(BatchRunner, "run", run)
-    monkeypatch.setattr("tensorbind.serving.scheduling.scheduler.QUICK_NS", 10**12)
+    monkeypatch.setattr("tensorbind.serving.scheduling.inline.QUICK_NS", 10**12)
     body = "y = Neg(x)" if steady else "n = Cast<to = 7>(x) y = Tile(x, n)"
     server = serve({"m.onnx": graphs.model(f"(float[1] x) => (float[k] y) {{ {body} }}")})
     for _ in range(3):

@@ -45,7 +45,7 @@ def test_model_metadata_and_config_describe_the_tensors(client):
     assert (output["name"], output["data_type"], list(map(int, output["dims"]))) == (
         "y",
         "TYPE_FP32",
-        [-1, 4],
+        [4],
     )
     assert "dynamic_batching" in config
 

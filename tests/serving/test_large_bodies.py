@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from tensorbind.serving.protocol.pieces import Pieces, Scattered
-from tensorbind.serving.scheduling import scheduler
+from tensorbind.serving.scheduling import inline
 from tests.serving import zoo
 from tests.serving.clients import Client
 from tests.serving.test_batching import ENCODER, gathered
@@ -59,7 +59,7 @@ def test_long_sequences_are_copied_once_into_a_batch(copies, gate, serve):
 
 
 def test_no_request_sees_the_values_of_an_earlier_one(serve, monkeypatch):
-    monkeypatch.setattr(scheduler, "QUICK_NS", 10**12)
+    monkeypatch.setattr(inline, "QUICK_NS", 10**12)
     server, random = serve({"m.onnx": zoo.scale(shape=("batch", "width"))}), np.random.default_rng(0)
     shapes = [(1, WIDTH), (2, WIDTH // 2), (2, WIDTH), (1, 4)]
     with Client("http", server) as http, Client("grpc", server) as grpc:

@@ -139,5 +139,5 @@ def test_binary_tensors_are_views_of_the_bytes_received():
     request = http_codec.decode_request(body, int(*headers.values()), Limits())
     assert np.shares_memory(request.inputs[0].data, np.frombuffer(body, np.uint8))
     data = message(2000)
-    request = grpc_codec.decode_request(*grpc_codec.parse_request(data, Limits()), Limits())
+    request = grpc_codec.Decoder(Limits()).decode(data)[2]
     assert np.shares_memory(request.inputs[0].data, np.frombuffer(data, np.uint8))

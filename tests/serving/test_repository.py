@@ -104,17 +104,18 @@ def test_a_triton_configuration_is_followed_however_it_was_saved(serve, caplog, 
         ("max_batch_sise: 4", "max_batch_sise"),
         ('name: "other"', "names the model 'other'"),
         ('backend: "pytorch"', "only ONNX models"),
-        ("ensemble_scheduling {}", "ensemble_scheduling"),
+        ("batch_input {}", "batch_input"),
+        ("model_transaction_policy { decoupled: true }", "decoupled"),
         ('input { name: "z" }', "input 'z', which the model lacks"),
         ('input { name: "x" data_type: TYPE_INT8 }', "the model's, FP32"),
-        ('input { name: "x" dims: 4 }', r"but the model has \[-1, 4\]"),
+        ('input { name: "x" dims: 5 }', r"but the model has \[-1, 4\]"),
         ('input { name: "x" dims: [1, 5] reshape { shape: [1, 4] } }', "cannot be reshaped"),
         ('input { name: "x" allow_ragged_batch: true }', "tensorbind.toml"),
         ('output { name: "y" label_filename: "../labels" }', "inside the model's folder"),
         ('output { name: "y" label_filename: "absent" }', "cannot be read"),
         ('default_model_filename: "/model.onnx"', "inside the model's folder"),
         ("version_policy { specific { versions: 3 } }", r"asks for versions \[3\]"),
-        ('model_warmup { inputs { key: "x" value { dims: 3 } } }', r"model_warmup gives 'x' shape \[3\]"),
+        ('model_warmup { inputs { key: "x" value { dims: 3 } } }', r"model_warmup gives 'x' shape \[1, 3\]"),
     ],
 )
 def test_a_configuration_that_does_not_fit_stops_the_start(serve, config, complaint):
@@ -287,7 +288,7 @@ def test_polling_follows_external_weights_wherever_they_lie(tmp_path, source):
 
 
 def test_an_upload_and_its_weights_stay_in_memory(serve, tmp_path_factory, monkeypatch):
-    folder, sizes, build = tmp_path_factory.mktemp("upload"), [], Repository._build
+    folder, sizes, build = tmp_path_factory.mktemp("upload"), [], Repository._plans
     external.save(folder, 7, "subgraph")
     files = {f"file:1/{path.name}": path.read_bytes() for path in folder.iterdir()}
 
@@ -296,7 +297,7 @@ def test_an_upload_and_its_weights_stay_in_memory(serve, tmp_path_factory, monke
         return build(self, name, source, upload)
 
     server = serve({}, allow_model_control=True, allow_model_upload=True)
-    monkeypatch.setattr(Repository, "_build", watched)
+    monkeypatch.setattr(Repository, "_plans", watched)
     with Client("http", server) as client:
         client.load_model("m", config="{}", files=files)
         del files["file:1/weights.bin"]

@@ -1,13 +1,15 @@
 """Our messages are not generated from Triton's files, so compare each field with theirs."""
 
 import pytest
-from tritonclient.grpc import service_pb2
+from tritonclient.grpc import model_config_pb2, service_pb2
 
 from tensorbind.serving.protocol.descriptors import message_class
 from tensorbind.serving.protocol.schema import METHODS
 
 
 def assert_same_on_the_wire(ours, theirs):
+    if theirs.file is model_config_pb2.DESCRIPTOR:  # Any of these may be in a config.pbtxt.
+        assert sorted(ours.fields_by_name) == sorted(theirs.fields_by_name), theirs.full_name
     for field in ours.fields:
         other = theirs.fields_by_name[field.name]
         assert (field.number, field.type, field.is_repeated) == (
@@ -15,6 +17,7 @@ def assert_same_on_the_wire(ours, theirs):
             other.type,
             other.is_repeated,
         ), other.full_name
+        assert bool(field.containing_oneof) == bool(other.containing_oneof), other.full_name
         if field.enum_type:
             assert {v.name: v.number for v in field.enum_type.values} == {
                 v.name: v.number for v in other.enum_type.values

@@ -146,3 +146,22 @@ def write(root, files):
         scratch.write_bytes(content.encode() if isinstance(content, str) else content)
         scratch.replace(path)
     return root
+
+
+def ensemble(inputs, outputs, *steps, batch=0):
+    """A config.pbtxt. Tensors are `name: "FP32 [4]"`, and steps `(model, input_map, output_map)`."""
+    lines = ['platform: "ensemble"', f"max_batch_size: {batch}"]
+    for role, tensors in ("input", inputs), ("output", outputs):
+        for name, text in tensors.items():
+            datatype, _, dims = text.partition(" ")
+            lines.append(f'{role} {{ name: "{name}" data_type: TYPE_{datatype} dims: {dims} }}')
+    lines.append("ensemble_scheduling {")
+    for model, *maps in steps:
+        name, _, version = model.partition("@")
+        pairs = [
+            f'{role}_map {{ key: "{key}" value: "{value}" }}'
+            for role, mapping in zip(("input", "output"), maps, strict=True)
+            for key, value in mapping.items()
+        ]
+        lines.append(f'step {{ model_name: "{name}" model_version: {version or -1} {" ".join(pairs)} }}')
+    return "\n".join([*lines, "}"])

@@ -39,6 +39,13 @@ def serve(
     poll_seconds: Annotated[
         float | None, _option("--poll-seconds", "S", "Look for new, changed and removed models this often.")
     ] = None,
+    model: Annotated[
+        list[str] | None,
+        _option("--model", "NAME", "Serve only this model of the folder, with its steps. Repeatable."),
+    ] = None,
+    allow_python_models: Annotated[
+        bool, _option("--allow-python-models", None, "Run the folder's model.py files. They are code.")
+    ] = False,
     allow_model_control: Annotated[
         bool, _option("--allow-model-control", None, "Let clients load and unload models.")
     ] = False,
@@ -85,6 +92,8 @@ def serve(
         batching=batching,
         max_batch_size=max_batch_size,
         poll_seconds=poll_seconds,
+        models=model or (),
+        allow_python_models=allow_python_models,
         allow_model_control=allow_model_control,
         allow_model_upload=allow_model_upload,
         allow_shared_memory=allow_shared_memory,

@@ -19,6 +19,9 @@ from tensorbind.graph.walking import attributes_of, names, operator_name, opset_
 # No axis is this long, so a Slice that ends here ends with the axis.
 BEYOND = 2**31 - 1
 
+# tf2onnx's way to say the same.
+_FAR = 10**9
+
 _ONE = (0, 1), (-1, BEYOND)
 _Guess = Sequence[Dim | None] | None
 _LIKE_FIRST = (
@@ -47,8 +50,8 @@ class GraphShapes(Facts):
     """Of all that a model declares, only the inputs' shapes are believed, as onnxruntime checks no others.
 
     `named` gives axes of inputs a size, or a name for the symbol that they share. `trusting` assumes three
-    things that onnxruntime does not check: inputs' axes of one name have one size, no free axis is empty,
-    and a table of positions is as long as the slice that is taken from it.
+    things that onnxruntime does not check: inputs' axes of one name have one size, no free axis is empty
+    or over a billion long, and a table of positions is as long as the slice that is taken from it.
     """
 
     def __init__(
@@ -282,7 +285,8 @@ class GraphShapes(Facts):
     def _cut(self, dim: Dim, start: Any, end: Any, step: Any) -> Dim:
         if all(type(number) is int for number in (dim, start, end, step)):
             return len(range(dim)[start:end:step])  # type: ignore[arg-type]
-        if step == 1 and start == 0 and (end == dim or (type(end) is int and end >= BEYOND)):
+        far = _FAR if self._is_trusting else BEYOND
+        if step == 1 and start == 0 and (end == dim or (type(end) is int and end >= far)):
             return dim
         if self._is_trusting and step == 1 and isinstance(dim, int) and start == 0 and isinstance(end, Size):
             return end

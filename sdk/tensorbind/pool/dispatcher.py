@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
+from typing import Any
 
 from tensorbind.errors import ClosedError, UsageError
 from tensorbind.locks import SafeLock
@@ -28,8 +29,10 @@ _POLL_SECONDS = 0.002
 class Dispatcher:
     """Any thread may call any method. With `grows`, a request that finds no idle worker gets a new one."""
 
-    def __init__(self, predictors: list[Predictor], max_queue: int, *, grows: bool = False) -> None:
-        self.workers = [Worker(index, predictor) for index, predictor in enumerate(predictors)]
+    def __init__(
+        self, predictors: list[Any], max_queue: int, *, grows: bool = False, kind: type[Worker] = Worker
+    ) -> None:
+        self.workers = [kind(index, predictor) for index, predictor in enumerate(predictors)]
         self.queue = RequestQueue(max_queue)
         self.closed = False
         self._grows = grows
@@ -81,20 +84,24 @@ class Dispatcher:
         self._tidy()
         return is_out
 
-    def take_along(self, wanted: Callable[[Request], bool]) -> list[Request]:
-        """Take out the queued requests that are `wanted`, in order, for the calling worker to serve."""
+    def take_along(self, pick: Callable[[list[Request]], list[Request]]) -> list[Request]:
+        """Take out those that `pick` chooses of the queued requests, for the calling worker to serve."""
         with self._lock:
-            taken = [request for request in list(self.queue.queued) if wanted(request)]
-            for request in taken:
-                request.was_assigned = True
-                self.queue.remove(request)
+            taken = []
+            for request in pick(list(self.queue.queued)) if self.queue.queued else ():
+                # The garbage collector may have withdrawn it since, or an interrupt left it after its turn.
+                if request in self.queue.queued and not request.was_assigned:
+                    request.was_assigned = True
+                    taken.append(request)
+                    self.queue.remove(request)
+                    request.wake()
             self.queue.first()
             return taken
 
     def is_waiting(self, request: Request) -> bool:
-        """Whether a lease still waits for a worker, or other work for room in the queue."""
+        """Whether a request's caller still waits: for a worker, or else for room in the queue."""
         with self._lock:
-            return request in (self.queue if request.is_lease else self.queue.outside)
+            return request in (self.queue if request.waits_for_worker else self.queue.outside)
 
     def wait(self, request: Request, timeout: float | None) -> None:
         """Block while the request `is_waiting`, for at most `timeout` seconds."""

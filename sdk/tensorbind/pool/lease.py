@@ -42,7 +42,7 @@ def _exit(lease: "Lease", *_: object) -> None:
 class Lease(Request):
     """`with Lease(...) as predictor`, or `take` and then `end`, which may be called again and again."""
 
-    is_lease = True
+    is_lease = waits_for_worker = True
     thread = 0
     watch: Any = None
     _lent: Predictor | None = None
@@ -111,10 +111,14 @@ class Lease(Request):
         self._dispatcher.withdraw(self)  # It also hands over the error of a lease that was refused.
         if self.worker is not None:
             return self._granted()
-        raise self._error or QueueFullError(
-            f"None of the pool's {len(self._dispatcher.workers)} predictors came free in {self._wait:g} s. "
-            "Wait longer, or raise the pool's size."
-        )
+        raise self._error or none_came_free(self._dispatcher, self._wait)
+
+
+def none_came_free(dispatcher: Dispatcher, wait: float | None) -> QueueFullError:
+    return QueueFullError(
+        f"None of the pool's {len(dispatcher.workers)} predictors came free in {wait:g} s. "
+        "Wait longer, or raise the pool's size."
+    )
 
 
 def check_can_wait(dispatcher: Dispatcher, needed: int = 1) -> None:

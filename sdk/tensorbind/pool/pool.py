@@ -15,8 +15,9 @@ from tensorbind.errors import ArgumentError, ClosedError, IndexingError, QueueFu
 from tensorbind.locks import SafeLock
 from tensorbind.place import PlaceLike
 from tensorbind.pool import mapping
+from tensorbind.pool.batched_predictions import BatchedPredictions
 from tensorbind.pool.dispatcher import Dispatcher
-from tensorbind.pool.lease import Lease, check_can_wait
+from tensorbind.pool.lease import Lease, check_can_wait, none_came_free
 from tensorbind.pool.plan import plan, whole_number
 from tensorbind.pool.snapshot import snapshot
 from tensorbind.pool.work_item import WorkItem
@@ -37,7 +38,11 @@ class PredictorPool:
 
     `size` defaults to `Config.pool_size`, or else one member for each GPU or for each `Config.threads`
     cores. `devices` are assigned to the members round-robin. Members on one device share the weights, unless
-    `share_weights` is False. `max_queue` bounds the requests that wait: by default 8 a member, at least 64.
+    `share_weights` is False. `max_queue` bounds the requests that wait: by default 8 a member, or with
+    `batching` two batches, and at least 64.
+
+    With `batching`, requests that wait are joined into runs of up to `max_batch_size` rows, if the model's
+    graph proves that no row can change another. `batching_obstacle()` says if it does not.
     """
 
     def __init__(
@@ -48,14 +53,22 @@ class PredictorPool:
         devices: Iterable[PlaceLike] | PlaceLike | None = None,
         max_queue: int | None = None,
         share_weights: bool = True,
+        batching: bool = False,
+        max_batch_size: int = 32,
     ) -> None:
+        if not isinstance(batching, bool):
+            raise ArgumentError(f"batching must be True or False, but it is {brief(batching)}.")
+        self._max_batch_size = whole_number("max_batch_size", max_batch_size, 1, MAX_QUEUE)
         self._plan = plan(as_config(config), size, devices, share_weights)
         if max_queue is None:
-            max_queue = max(64, 8 * len(self))
+            max_queue = max(64, (2 * self._max_batch_size if batching else 8) * len(self))
         max_queue = whole_number("max_queue", max_queue, 1, MAX_QUEUE)
         predictors = self._plan.load()
         self._has_state = bool(predictors[0].state_pairs())
         self._dispatcher = Dispatcher(predictors, max_queue)
+        self._batched = (
+            BatchedPredictions(self._dispatcher, predictors[0], self._max_batch_size) if batching else None
+        )
         # Two callers that each held some of the members would wait for each other.
         self._gathering = SafeLock()
         weakref.finalize(self, self._dispatcher.stop_threads).atexit = False
@@ -73,6 +86,10 @@ class PredictorPool:
     def queued(self) -> int:
         """How many requests wait in the queue at this moment."""
         return len(self._dispatcher)
+
+    def batching_obstacle(self) -> str | None:
+        """Why each request runs alone, or None if those that wait are joined."""
+        return "batching is off" if self._batched is None else self._batched.rules.obstacle
 
     def retrieve(self, index: int) -> Predictor:
         """Predictor `index`, for one thread of yours, as in Paddle. It is the same object every time.
@@ -114,8 +131,13 @@ class PredictorPool:
         return item
 
     def predict(self, inputs: Inputs, *, wait: float | None = None, timeout: float | None = None) -> Outputs:
-        """`Predictor.predict` on a free member, in the calling thread. One copy in; it blocks."""
+        """`Predictor.predict` on a free member, in the calling thread. One copy in; it blocks.
+
+        In a pool that joins requests, it runs on a member's thread.
+        """
         prediction = self._prediction(inputs, timeout, copy=False)
+        if self._batched is not None and (item := self._batched.item(prediction, self)) is not None:
+            return self._joined(item, self._patience(wait))
         results: Outputs = self._with_members(1, wait, lambda leases: leases[0].worker.perform(prediction))
         return results
 
@@ -257,7 +279,30 @@ class PredictorPool:
             raise
         return result
 
+    def _joined(self, item: WorkItem[Outputs], wait: float | None) -> Outputs:
+        item.waits_for_worker = True
+        try:
+            self._dispatcher.enter(item)
+            if wait is not None:
+                self._dispatcher.wait(item, wait)
+                if item.cancel():
+                    raise none_came_free(self._dispatcher, wait)
+            elif not item.was_assigned:
+                check_can_wait(self._dispatcher)
+            return item.result()
+        except BaseException:
+            item.cancel()
+            raise
+        finally:
+            del item  # The traceback of its error must not hold it.
+
     def _work_item(self, function: Callable[[Predictor], T]) -> WorkItem[T]:
+        if (
+            isinstance(function, Prediction)
+            and self._batched
+            and (item := self._batched.item(function, self))
+        ):
+            return item
         if not callable(function):
             raise ArgumentError(f"Expected a function of a predictor, but got {brief(function)}.")
         work: Any = function if isinstance(function, Prediction) else partial(call_on_loan, function)
@@ -275,9 +320,7 @@ class PredictorPool:
                 f"{len(self)} predictors. Try again later, or raise max_queue."
             )
 
-    def _prediction(
-        self, inputs: Inputs, timeout: float | None, copy: bool
-    ) -> Callable[[Predictor], Outputs]:
+    def _prediction(self, inputs: Inputs, timeout: float | None, copy: bool) -> Prediction:
         self._refuse_state()
         return Prediction(snapshot(inputs, deep=copy), timeout)
 
@@ -297,7 +340,8 @@ class PredictorPool:
 
     def _window(self) -> int:
         # Enough to keep every member busy while one request is slow, and to leave the queue to others.
-        return len(self) + min(3 * len(self), self._dispatcher.queue.capacity)
+        each = 3 if self.batching_obstacle() else 2 * self._max_batch_size
+        return len(self) + min(each * len(self), self._dispatcher.queue.capacity)
 
     def _patience(self, wait: float | None) -> float | None:
         # A member that waits for its own pool without limit may be waiting for itself.

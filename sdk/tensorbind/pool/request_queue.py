@@ -15,6 +15,8 @@ class Request:
     """Asks for a worker: to do `work` on the worker's own thread, or as a lease to be lent it."""
 
     is_lease = False
+    waits_for_worker = False
+    """Whether its caller waits until it has a worker, and not only until it is in the queue."""
     priority: float = 0
     """Lower numbers are served first."""
     work: Callable[[Predictor], Any] | None = None

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 class WorkItem(SafeFuture[T], Request):
-    def __init__(self, dispatcher: Dispatcher, work: Callable[[Predictor], T], owner: object) -> None:
+    def __init__(self, dispatcher: Dispatcher, work: Callable[[Predictor], T] | None, owner: object) -> None:
         super().__init__()
         self._dispatcher: Dispatcher | None = dispatcher
         self.work = work

@@ -148,3 +148,10 @@ class Worker:
             request.fail(error)
             del request, work  # The error's traceback holds this frame.
         return True
+
+
+class PlainWorker(Worker):
+    """For work that tidies up after itself. Its `predictor` is anything with `cancel` and `close`."""
+
+    def perform(self, work: Callable[[Any], T]) -> T:
+        return work(self.predictor)

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from tensorbind.errors import ArgumentError, UnknownNameError, suggestion
+from tensorbind.graph.specs import TensorSpec
 from tensorbind.predictor.inputs import InputSlot
 from tensorbind.predictor.workspace import Workspace
 from tensorbind.tensor.copying import copy_of
@@ -61,7 +62,7 @@ def fill(
             accepted.append((slot, None, ()))
         else:
             if slot.spec.ragged and slot.spec.is_bindable and isinstance(data, list | tuple):
-                data = _packed(data, slot)
+                data = packed(data, slot.spec)
             data = unwrap(data)
             accepted.append((slot, slot.accept(data), data.lod if isinstance(data, Slot) else ()))
     if len(accepted) > 1 and any(map(InputSlot.is_viewed, slots.values())):
@@ -109,16 +110,16 @@ def _detached(value: Any, slot: InputSlot) -> Any:
     return value.copy() if isinstance(value, np.ndarray) and value.base is not None else value
 
 
-def _packed(sequences: Sequence[Any], slot: InputSlot) -> Any:
+def packed(sequences: Sequence[Any], spec: TensorSpec) -> Any:
     """A list of sequences as a Tensor with their LoD. A list of rows is packed already."""
     first: Any = sequences
     depth = 0
     while isinstance(first, list | tuple) and first and depth <= MAX_RANK:
         first, depth = first[0], depth + 1
     # An empty list can only be an empty sequence.
-    if not isinstance(first, list | tuple) and depth + np.ndim(first) <= len(slot.spec.shape or ()):
+    if not isinstance(first, list | tuple) and depth + np.ndim(first) <= len(spec.shape or ()):
         return sequences
-    tensor = Tensor([0, *(max(0, size) for size in slot.shape()[1:])], slot.element())
-    tensor.set_name(slot.name)
+    tensor = Tensor([0, *(size if type(size) is int else 0 for size in (spec.shape or ())[1:])], spec.dtype)
+    tensor.set_name(spec.name)
     tensor.copy_from_sequences(sequences)
     return tensor

@@ -1,8 +1,10 @@
 """What a client is told when a request fails."""
 
+import asyncio
 import enum
 import logging
 import secrets
+from typing import Any
 
 from tensorbind.errors import (
     ArgumentError,
@@ -30,6 +32,7 @@ class Status(enum.Enum):
     LONG_HEADERS = 431, "RESOURCE_EXHAUSTED"
     ABANDONED = 499, "CANCELLED"
     INTERNAL = 500, "INTERNAL"
+    UNSUPPORTED = 501, "UNIMPLEMENTED"
     UNAVAILABLE = 503, "UNAVAILABLE"
     TIMED_OUT = 504, "DEADLINE_EXCEEDED"
 
@@ -73,3 +76,9 @@ def logged(event: str, error: BaseException, level: int = logging.WARNING) -> st
     reference = secrets.token_hex(4)
     log(level, event, error=error if level >= logging.ERROR else None, reference=reference, cause=str(error))
     return f"The server's log has the cause under reference {reference}."
+
+
+def drop(future: "asyncio.Future[Any]") -> None:
+    """Cancel a future whose outcome is no longer wanted."""
+    if not future.cancel() and not future.cancelled():
+        future.exception()  # Or asyncio would log a failure that nobody looked at.

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,15 +10,15 @@ from typing import Any
 from tensorbind.config.base import brief
 from tensorbind.errors import ConfigError, ModelError, suggestion
 from tensorbind.graph.specs import TensorSpec
-from tensorbind.predictor import Predictor
+from tensorbind.serving.class_tables import ClassTable
 from tensorbind.serving.logs import log
 from tensorbind.serving.protocol.tensors import DATATYPES, WIRE_NAMES, Shape
-from tensorbind.serving.repository.model_config import inside
+from tensorbind.serving.repository.model_config import BACKEND, inside
 from tensorbind.serving.repository.plan import Plan
 from tensorbind.text import decode
 
 LOD_SUFFIX = ".lod"
-_TYPE_NAMES = ("", *DATATYPES)
+TYPE_NAMES = ("", *DATATYPES)
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,13 +30,13 @@ class Port:
     shape: Shape | None
     optional: bool = False
     ragged: bool = False
-    shared: bool = False
-    """In a ragged model: whether it has neither a row for each element nor one for each sequence."""
     lod_of: str = ""
     """The ragged tensor whose offsets this one holds."""
     inner_shape: Shape | None = None
     """The shape inside the model, where the configuration reshapes it."""
     labels: tuple[str, ...] = ()
+    source: str = ""
+    """The output of the predictor that it shows, if that has another name."""
 
     def admits(self, shape: Shape) -> bool:
         if self.shape is None:
@@ -65,37 +65,85 @@ def reshaped(shape: Shape, source: Shape, target: Shape) -> Shape:
 
 
 class Interface:
-    def __init__(self, predictor: Predictor, plan: Plan) -> None:
-        declared, state = plan.declared, predictor.state_pairs()
-        self.is_ragged = plan.config.ragged is not None
-        self.is_stateful = bool(state)
+    """`state` maps the outputs that are fed back to their inputs. `tables` stand in for outputs of maps."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        inputs: Sequence[TensorSpec],
+        outputs: Sequence[TensorSpec],
+        state: Mapping[str, str],
+        tables: Mapping[str, ClassTable],
+    ) -> None:
+        declared, self._is_onnx = plan.declared, plan.backend == BACKEND
+        controls = {control.name for control in declared.sequence_batching.control_input}
+        self.is_ragged = self._is_onnx and plan.config.ragged is not None
+        self.is_stateful = bool(
+            state or controls or (not self._is_onnx and declared.HasField("sequence_batching"))
+        )
         self.max_batch_size: int = 0 if self.is_ragged else declared.max_batch_size
         """Above 0, the first axis of every tensor is the batch, and no request may have more rows."""
         self.classifies_rows = bool(self.max_batch_size or not declared.output)
         self._folder = plan.folder
 
-        named = {*predictor.get_input_names(), *(entry.name for entry in declared.input)} - {*state.values()}
-        specs = [spec for spec in predictor.input_specs() if spec.name in named]
-        if unusable := [spec for spec in specs if not (spec.optional or _travels(spec))]:
+        hidden = {*state.values(), *controls}
+        inputs = [spec for spec in inputs if spec.name not in hidden]
+        if unusable := [spec for spec in inputs if not (spec.optional or _travels(spec))]:
             raise ModelError(f"{_cannot_travel(unusable[0])} Export the model with plain tensor inputs.")
-        self.inputs = self._ports(filter(_travels, specs), declared.input, "input", state.values())
-        self.required = frozenset(name for name, port in self.inputs.items() if not port.optional)
-
-        listed = {entry.name for entry in declared.output}
-        specs = [spec for spec in predictor.output_specs() if spec.name in listed or spec.name not in state]
-        for spec in specs:
+        inputs = [spec for spec in inputs if _travels(spec)]
+        listed, sources = {entry.name for entry in declared.output}, {t.source: t for t in tables.values()}
+        outputs = [
+            *(spec for spec in outputs if spec.name not in sources or sources[spec.name].is_output),
+            *(
+                replace(spec, name=n)
+                for n, table in tables.items()
+                for spec in outputs
+                if spec.name == table.source
+            ),
+        ]
+        outputs = [spec for spec in outputs if spec.name in listed or spec.name not in state]
+        for spec in outputs:
             if not _travels(spec):
                 log(logging.WARNING, "output left out", model=plan.name, cause=_cannot_travel(spec))
-        specs = [spec for spec in specs if _travels(spec)]
-        self.outputs = self._ports(specs, declared.output, "output", ())
+        outputs = [spec for spec in outputs if _travels(spec)]
+        self.is_batched = bool(self.max_batch_size) or (
+            self._is_onnx and not self.is_ragged and _implies_a_batch(declared, inputs, outputs)
+        )
+        """Whether the configuration's dims leave out the first axis."""
+        self.classifies_rows |= self.is_batched
+
+        self.inputs = self._ports(inputs, declared.input, "input", hidden)
+        self.required = frozenset(name for name, port in self.inputs.items() if not port.optional)
+        self.outputs = self._ports(outputs, declared.output, "output", ())
+        for name, table in tables.items():
+            if port := self.outputs.get(name):
+                self.outputs[name] = replace(port, source=table.source, labels=port.labels or table.labels)
         if listed:
             self.outputs = {
                 name: port for name, port in self.outputs.items() if (port.lod_of or name) in listed
             }
-        if not self.outputs:
+        if not self.outputs and self._is_onnx:
             raise ModelError(
                 "The protocol can carry none of its outputs. Export it with plain tensor outputs."
             )
+
+    @classmethod
+    def as_declared(cls, plan: Plan) -> "Interface":
+        """For a model that has no graph, so that its configuration says everything."""
+
+        def spec(entry: Any, role: str) -> TensorSpec:
+            if not 0 < entry.data_type < len(TYPE_NAMES):
+                raise ConfigError(
+                    f"The configuration's {role} {brief(entry.name)} needs a data_type. Add it."
+                )
+            dtype = DATATYPES[TYPE_NAMES[entry.data_type]]
+            return TensorSpec(entry.name, dtype, None, optional=role == "input" and entry.optional)
+
+        declared = plan.declared
+        if not declared.input and not declared.output:
+            raise ConfigError("The configuration lists no input and no output. Declare them in config.pbtxt.")
+        inputs = [spec(entry, "input") for entry in declared.input]
+        return cls(plan, inputs, [spec(entry, "output") for entry in declared.output], {}, {})
 
     def _ports(
         self, specs: Iterable[TensorSpec], entries: Any, role: str, state: Collection[str]
@@ -103,7 +151,9 @@ class Interface:
         ports = {spec.name: self._port(spec, role) for spec in specs}
         for entry in entries:
             if entry.name in state:
-                raise ConfigError(f"The configuration lists the state {entry.name!r} as an input. Remove it.")
+                raise ConfigError(
+                    f"The configuration lists {entry.name!r} as an input, but the server feeds it. Drop it."
+                )
             if entry.name not in ports:
                 raise ConfigError(
                     f"The configuration has {role} {brief(entry.name)}, which the model lacks. "
@@ -130,30 +180,31 @@ class Interface:
                 "free first axis. Set max_batch_size to 0."
             )
         assert spec.dtype is not None
-        shared = self.is_ragged and not spec.ragged and (spec.shape or [None])[0] != "sequences"
-        return Port(spec.name, WIRE_NAMES[spec.dtype], shape, spec.optional, spec.ragged, shared)
+        return Port(spec.name, WIRE_NAMES[spec.dtype], shape, spec.optional, spec.ragged)
 
     def _configured(self, port: Port, entry: Any, role: str) -> Port:
         subject = f"The configuration's {role} {port.name!r}"
-        if entry.data_type not in (0, _TYPE_NAMES.index(port.datatype)):
+        if entry.data_type not in (0, TYPE_NAMES.index(port.datatype)):
             raise ConfigError(
                 f"{subject} has another data_type than the model's, {port.datatype}. Correct it."
             )
         if role == "output" and entry.label_filename:
             port = replace(port, labels=_labels(inside(self._folder, entry.label_filename, "label_filename")))
-        if role == "input" and entry.allow_ragged_batch and not port.ragged:
+        if role == "input" and entry.allow_ragged_batch and not port.ragged and self._is_onnx:
             raise ConfigError(
                 f"{subject} allows ragged batches. Declare them under ragged in tensorbind.toml."
             )
         if self.is_ragged or not entry.dims:
             return port
-        batch = (-1,) if self.max_batch_size else ()
+        batch = (-1,) if self.is_batched else ()
         outer = batch + tuple(max(size, -1) for size in entry.dims)
         inner = (
             batch + tuple(max(size, -1) for size in entry.reshape.shape)
             if entry.HasField("reshape")
             else outer
         )
+        if port.shape is not None and len(port.shape) == len(batch) and inner == (*batch, 1):
+            inner = batch  # Triton has no scalars, and declares one element.
         if (inner.count(-1), abs(math.prod(inner))) != (outer.count(-1), abs(math.prod(outer))):
             raise ConfigError(f"{subject} cannot be reshaped between {brief(outer)} and {brief(inner)}.")
         own = port.shape
@@ -169,17 +220,27 @@ class Interface:
                 return replace(port, shape=tuple(map(max, own, inner)))
         return replace(port, shape=outer, inner_shape=None if inner == outer else inner)
 
-    def describe(self, config: Any) -> None:
+    def describe(self, config: Any, max_rows: int) -> None:
         """Complete a ModelConfig message with the tensors that it does not list."""
-        config.max_batch_size = self.max_batch_size
+        config.max_batch_size = self.max_batch_size or (max_rows if self.is_batched else 0)
         for ports, entries in ((self.inputs, config.input), (self.outputs, config.output)):
             listed = {entry.name: entry for entry in entries}
             for name, port in ports.items():
                 entry = listed[name] if name in listed else entries.add(name=name)
-                entry.data_type = _TYPE_NAMES.index(port.datatype)
-                entry.dims[:] = [-1] if port.shape is None else port.shape[1 if self.max_batch_size else 0 :]
+                entry.data_type = TYPE_NAMES.index(port.datatype)
+                entry.dims[:] = [-1] if port.shape is None else port.shape[1 if self.is_batched else 0 :]
                 if ports is self.inputs:
                     entry.optional = port.optional
+
+
+def _implies_a_batch(declared: Any, inputs: list[TensorSpec], outputs: list[TensorSpec]) -> bool:
+    """As Triton completes a configuration: every first axis is free, and no declared dims include it."""
+    for specs, entries in ((inputs, declared.input), (outputs, declared.output)):
+        ranks = {e.name: len(e.reshape.shape if e.HasField("reshape") else e.dims) for e in entries if e.dims}
+        for spec in specs:
+            if not spec.shape or type(spec.shape[0]) is int or ranks.get(spec.name, 0) >= len(spec.shape):
+                return False
+    return True
 
 
 def _travels(spec: TensorSpec) -> bool:

@@ -1,121 +1,181 @@
-"""One version of a model, loaded and taking requests."""
+"""One version of a model, loaded and taking requests: all that its kinds have in common."""
 
 import asyncio
-import ctypes
 import logging
 import math
-import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from contextlib import ExitStack
 from time import perf_counter_ns
-from typing import Any
+from typing import Any, Protocol
 
-from tensorbind.pool.pool import MAX_QUEUE, PredictorPool
-from tensorbind.predictor.predictor import session_of
-from tensorbind.serving.budget import Claim
+from tensorbind.serving.budget import Budget, Claim
 from tensorbind.serving.failures import RequestError, Status
 from tensorbind.serving.interface import Interface
 from tensorbind.serving.logs import log
 from tensorbind.serving.protocol.messages import InferRequest, InferResponse, SequenceStep
 from tensorbind.serving.repository import model_config
 from tensorbind.serving.repository.plan import Plan
-from tensorbind.serving.scheduling import graph_facts
 from tensorbind.serving.scheduling.admission import Admission
-from tensorbind.serving.scheduling.execution import BatchRunner
+from tensorbind.serving.scheduling.controls import Controls
 from tensorbind.serving.scheduling.job import Job
-from tensorbind.serving.scheduling.policy import batching_obstacle
-from tensorbind.serving.scheduling.scheduler import Scheduler
 from tensorbind.serving.scheduling.sequences import Sequences
 from tensorbind.serving.settings import ServerSettings
 from tensorbind.serving.shared_memory import Regions
 from tensorbind.serving.statistics import Execution, Statistics
-from tensorbind.serving.warmup import warm_up
 
 _DELAY_ON_TIMEOUT = 1
+# A request from another model names no shared memory, and so claims nothing.
+_NO_REGIONS, _NO_CLAIM = Regions(0), Claim(Budget(0))
 
 
-class ServedModel:
+class Neighbours(Protocol):
+    """The server's other models, for one that calls them. Only for the event loop."""
+
+    def find(self, name: str, version: str, step: SequenceStep | None = None) -> "ServedModel": ...
+
+    def served(self, name: str | None = None) -> Iterator["ServedModel"]: ...
+
+    def holder_of(self, name: str, version: str, step: SequenceStep) -> "ServedModel | None": ...
+
+
+class ServedModel(ABC):
     """The constructor and `close` block, on any thread. The rest belongs to the event loop."""
 
-    def __init__(self, plan: Plan, settings: ServerSettings) -> None:
-        self.name, self.version = plan.name, plan.version
+    interface: Interface
+    is_decoupled = False
+    """Whether it answers a request any number of times."""
+
+    def __init__(self, plan: Plan, settings: ServerSettings, neighbours: Neighbours) -> None:
+        self.name, self.version, self.plan = plan.name, plan.version, plan
         self.statistics = Statistics()
         self.pending = 0
+        self.idle_seconds: float = (
+            plan.declared.sequence_batching.max_sequence_idle_microseconds / 1e6
+            or settings.limits.sequence_idle_seconds
+        )
+        self._settings, self._neighbours = settings, neighbours
+        self._holders = 0
         self._changed = asyncio.Event()
-        self._batching = plan.declared.dynamic_batching
-        self._max_queue = self._batching.default_queue_policy.max_queue_size or settings.limits.max_queue
         with ExitStack() as resources:
-            self._load(plan, settings, resources)
+            obstacle = self._load(resources)
+            self._prepare(obstacle)
             self._resources = resources.pop_all()
 
-    def _load(self, plan: Plan, settings: ServerSettings, resources: ExitStack) -> None:
-        declared, limits, count = plan.declared, settings.limits, len(plan.devices)
-        pool = PredictorPool(
-            plan.config, count, devices=plan.devices, max_queue=MAX_QUEUE
-        )  # `submit` sets the limit.
-        resources.callback(pool.close, 0)
-        with pool.acquire() as predictor:
-            self._interface = interface = Interface(predictor, plan)
-            graph = session_of(predictor).graph
-        facts = graph_facts.examine(graph, [p.name for p in interface.outputs.values() if not p.lod_of])
-        inline = None
-        on_cpu = not any(pool.for_each(lambda member: member.place().is_cuda))
-        if facts.steady_cost and on_cpu and not (interface.is_stateful or interface.is_ragged):
-            inline = pool.retrieve(0)
-            warm_up(inline, plan, interface, limits)
-        pool.for_each(lambda member: warm_up(member, plan, interface, limits))
-        obstacle = batching_obstacle(plan, interface, facts, settings.batching)
-        runner = BatchRunner(self.name, self.version, interface, limits, inline, joins=obstacle is None)
-        max_rows = declared.max_batch_size or settings.max_batch_size
-        self._admission = Admission(interface, limits)
-        self._scheduler = Scheduler(pool, inline, runner, max_rows, self._settle)
+    @abstractmethod
+    def _load(self, resources: ExitStack) -> str | None:
+        """Set `interface`, and return why requests are not joined, if they are not."""
+
+    @abstractmethod
+    def _measure(self, job: Job) -> None:
+        """Give a job its key, if it may run together with others."""
+
+    @abstractmethod
+    def _waiting(self) -> int:
+        """How many jobs count against the queue's limit."""
+
+    @abstractmethod
+    def _start(self, job: Job, timeout_microseconds: int) -> None:
+        """See that `_settle` is called for the job, once it has an outcome."""
+
+    def _max_rows(self) -> int:
+        return int(self.plan.declared.max_batch_size) or self._settings.max_batch_size
+
+    def _prepare(self, obstacle: str | None) -> None:
+        plan, limits = self.plan, self._settings.limits
+        batching = plan.declared.dynamic_batching
+        self._priority = batching.default_priority_level or math.inf
+        self._policy = batching.default_queue_policy if batching.HasField("default_queue_policy") else None
+        self._own_max_queue = batching.default_queue_policy.max_queue_size
+        self._max_queue = self._own_max_queue or limits.max_queue
+        self._controls = Controls(plan.declared) if plan.declared.sequence_batching.control_input else None
+        takes_bytes = plan.backend != model_config.BACKEND
+        self._admission = Admission(self.interface, limits, self._measure, takes_bytes=takes_bytes)
         self.sequences = None
-        idle = declared.sequence_batching.max_sequence_idle_microseconds / 1e6 or limits.sequence_idle_seconds
-        if interface.is_stateful:
+        if self.interface.is_stateful:
             self.sequences = Sequences(
                 self._schedule,
                 self._changed.set,
                 most=limits.max_sequences,
                 most_bytes=limits.max_state_bytes,
-                idle_seconds=idle,
+                idle_seconds=self.idle_seconds,
             )
-        self.configuration = _configuration(plan, interface, obstacle, idle)
-        batching = f"off, as {obstacle}" if obstacle else f"up to {max_rows}"
+        self.configuration = self._configuration(obstacle)
+        is_ensemble = plan.backend == model_config.ENSEMBLE
+        joined = (
+            "by its steps"
+            if is_ensemble
+            else f"off, as {obstacle}"
+            if obstacle
+            else f"up to {self._max_rows()}"
+        )
         log(
             logging.INFO,
             "model loaded",
             model=self.name,
             version=self.version,
             devices=plan.devices,
-            batching=batching,
+            batching=joined,
         )
-        if ignored := list(model_config.settings_without_effect(declared)):
+        if ignored := list(model_config.settings_without_effect(plan.declared, plan.backend)):
             log(logging.WARNING, "settings have no effect", model=self.name, settings=ignored)
+
+    def _configuration(self, obstacle: str | None) -> Any:
+        """The ModelConfig message that clients are shown: what was declared, completed with what is so."""
+        config = model_config.named(self.plan.declared, self.name, self.plan.backend)
+        config.ClearField("model_operations")  # Paths on the server are not for clients.
+        self.interface.describe(config, self._max_rows())
+        if self.is_decoupled:
+            config.model_transaction_policy.decoupled = True
+        if self.plan.backend == model_config.ENSEMBLE:
+            return config
+        if self.interface.is_stateful:
+            config.sequence_batching.max_sequence_idle_microseconds = min(
+                round(self.idle_seconds * 1e6), 2**63
+            )
+        elif obstacle is None:
+            config.dynamic_batching.SetInParent()
+        else:
+            config.ClearField("dynamic_batching")
+        if obstacle is not None:
+            config.parameters["batching_obstacle"].string_value = obstacle
+        return config
 
     def metadata(self) -> dict[str, Any]:
         return {
-            "platform": model_config.PLATFORM,
-            "inputs": [port.metadata() for port in self._interface.inputs.values()],
-            "outputs": [port.metadata() for port in self._interface.outputs.values()],
+            "platform": self.configuration.platform or self.configuration.backend,
+            "inputs": [port.metadata() for port in self.interface.inputs.values()],
+            "outputs": [port.metadata() for port in self.interface.outputs.values()],
         }
 
     def submit(
-        self, request: InferRequest, regions: Regions, claim: Claim
+        self, request: InferRequest, regions: Regions = _NO_REGIONS, claim: Claim = _NO_CLAIM
     ) -> "asyncio.Future[InferResponse]":
-        """Queue a request, or answer it at once."""
+        """Queue a request, or answer it at once. For a decoupled model the future is the final response."""
         received, sequences = perf_counter_ns(), self.sequences
         try:
-            if len(self._scheduler) + (0 if sequences is None else sequences.waiting) >= self._max_queue:
+            if not self.is_decoupled:
+                request.emit = None
+            elif request.emit is None:
+                raise RequestError(
+                    f"Model {self.name!r} is decoupled: it answers a request any number of times. "
+                    "Call it on a gRPC stream.",
+                    Status.UNSUPPORTED,
+                )
+            waiting = self._waiting() + (0 if sequences is None else sequences.waiting)
+            # An ensemble bounds its own requests, and one that it has begun should finish.
+            if waiting >= self._max_queue and (self._own_max_queue or not request.is_step):
                 raise RequestError(
                     f"Model {self.name!r} has max_queue, {self._max_queue:,}, requests waiting. Try again.",
                     Status.UNAVAILABLE,
                 )
             job = self._admission.job(request, regions, claim)
-            job.received = received
-            job.priority = request.priority or self._batching.default_priority_level or math.inf
+            job.received, job.priority = received, request.priority or self._priority
             if sequences is None:
-                request.sequence = None
                 self._schedule(job)
             else:
+                if self._controls and request.sequence:
+                    job.inputs.update(self._controls.inputs(request.sequence))
                 sequences.submit(job)
         except RequestError as error:
             self.statistics.add_failure(error.status.name.lower(), perf_counter_ns() - received)
@@ -127,15 +187,25 @@ class ServedModel:
         if job.outcome is not None:  # A step that its sequence has refused already.
             job.future.get_loop().call_soon(self._settle, [job], [])
             return
-        policy = self._batching.default_queue_policy
-        timeout = job.request.timeout_microseconds or policy.default_timeout_microseconds
-        self._scheduler.submit(job, 0 if timeout and policy.timeout_action == _DELAY_ON_TIMEOUT else timeout)
+        timeout = job.request.timeout_microseconds
+        if (policy := self._policy) is not None:
+            # A request may shorten the operator's limit, and only where the policy lets it.
+            limits = (policy.default_timeout_microseconds, timeout * policy.allow_timeout_override)
+            timeout = (
+                0 if policy.timeout_action == _DELAY_ON_TIMEOUT else min(filter(None, limits), default=0)
+            )
+        self._start(job, timeout)
 
     def _settle(self, jobs: list[Job], executions: list[Execution]) -> None:
+        """Hand out the outcomes. A job that has none yet is settled by a later call."""
         now, statistics = perf_counter_ns(), self.statistics
         for execution in executions:
             statistics.add_execution(execution)
         for job in jobs:
+            if job.outcome is None or job.settled:
+                continue
+            job.settled = True
+            self.pending -= 1
             if job.timer:
                 job.timer.cancel()
             if job.on_settled:
@@ -147,11 +217,10 @@ class ServedModel:
                 statistics.add_failure(outcome.status.name.lower(), now - job.received)
                 if wanted:
                     job.future.set_exception(RequestError(str(outcome), outcome.status))
-            elif outcome is not None:
+            else:
                 statistics.add_success(now - job.received, job.started - job.received)
                 if wanted:
                     job.future.set_result(outcome)
-        self.pending -= len(jobs)
         self._changed.set()
 
     def continues(self, step: SequenceStep) -> bool:
@@ -161,32 +230,21 @@ class ServedModel:
         if self.sequences is not None:
             self.sequences.end_all()
 
-    async def until_idle(self) -> None:
-        """Wait until no request is in hand and no sequence is open."""
-        while self.pending or self.sequences:
+    def hold(self) -> None:
+        """Keep it loaded for an ensemble, even once it has been replaced, until `release`."""
+        self._holders += 1
+
+    def release(self) -> None:
+        self._holders -= 1
+        self._changed.set()
+
+    async def retire(self) -> None:
+        """Wait until no request is in hand, no sequence is open and nothing holds it. Then free it."""
+        while self.pending or self.sequences or self._holders:
             self._changed.clear()
             await self._changed.wait()
+        await asyncio.to_thread(self.close)
 
     def close(self) -> None:
         """Free the model. It blocks until the runs in progress are cancelled."""
         self._resources.close()
-        # glibc keeps what was freed for the process's next use unless it is told otherwise.
-        if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-            trim(0)
-
-
-def _configuration(plan: Plan, interface: Interface, obstacle: str | None, idle_seconds: float) -> Any:
-    """The ModelConfig message that clients are shown: what was declared, completed with what is so."""
-    config = type(plan.declared)()
-    config.CopyFrom(plan.declared)
-    config.name, config.platform, config.backend = plan.name, model_config.PLATFORM, model_config.BACKEND
-    config.ClearField("model_operations")  # Paths on the server are not for clients.
-    interface.describe(config)
-    if interface.is_stateful:
-        config.sequence_batching.max_sequence_idle_microseconds = min(round(idle_seconds * 1e6), 2**63)
-    elif obstacle is None:
-        config.dynamic_batching.SetInParent()
-    else:
-        config.ClearField("dynamic_batching")
-        config.parameters["batching_obstacle"].string_value = obstacle
-    return config

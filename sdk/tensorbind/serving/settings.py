@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, ByteSize, Field, SecretStr, field_validator, model_validator
 
 from tensorbind.config.base import Settings
-from tensorbind.config.fields import AbsolutePath, Integer, Number, folded
+from tensorbind.config.fields import AbsolutePath, Integer, Name, Number, folded, one_or_many
 
 Count = Annotated[Integer, Field(ge=1, lt=2**31)]
 Port = Annotated[Integer, Field(ge=0, le=65535)]
@@ -19,7 +19,7 @@ class Limits(Settings):
     max_request_bytes: Annotated[Size, Field(lt=2**31)] = ByteSize(64 << 20)
     """One body or gRPC message, before and after decompression, and one tensor."""
     max_pending_bytes: Size = ByteSize(1 << 30)
-    """All requests that are arriving, waiting or running."""
+    """All requests that are arriving, waiting or running, and the answers that clients have yet to read."""
     max_json_depth: Annotated[Integer, Field(ge=5, le=1000)] = 100
     """Nesting of arrays and objects."""
     max_tensors: Count = 1024
@@ -41,7 +41,7 @@ class Limits(Settings):
     max_regions: Count = 256
     """Registered shared memory regions."""
     client_seconds: Seconds = 30
-    """How long an HTTP client may take over its headers, over its body, and over reading the answer."""
+    """How long an HTTP client may take over its headers, over its body, and any client over an answer."""
     sequence_idle_seconds: Seconds = 60
     """How long a sequence keeps its state without a request."""
 
@@ -76,6 +76,10 @@ class ServerSettings(Settings):
     """The most rows or sequences that requests are joined into."""
     poll_seconds: Seconds | None = None
     """Look for new, changed and removed models this often."""
+    models: Annotated[tuple[Name, ...], BeforeValidator(one_or_many)] = ()
+    """The models of the repository to serve, with the steps of those that are ensembles. By default, all."""
+    allow_python_models: bool = False
+    """Run the model.py files of the repository, which can do whatever the server's user can."""
     allow_model_control: bool = False
     """Let clients load and unload models."""
     allow_model_upload: bool = False

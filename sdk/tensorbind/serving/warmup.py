@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,10 @@ from tensorbind.predictor import Predictor
 from tensorbind.serving.interface import Interface, reshaped
 from tensorbind.serving.logs import log
 from tensorbind.serving.protocol import tensors
+from tensorbind.serving.protocol.messages import SequenceStep
 from tensorbind.serving.repository.model_config import inside
 from tensorbind.serving.repository.plan import Plan
+from tensorbind.serving.scheduling.controls import Controls
 from tensorbind.serving.settings import Limits
 
 _MOST_RUNS = 100
@@ -27,23 +30,27 @@ _LARGEST_GUESS = 1 << 20
 
 def warm_up(predictor: Predictor, plan: Plan, interface: Interface, limits: Limits) -> None:
     """Run the configuration's samples, which must work, or else made-up inputs, which may not. It blocks."""
-    for sample in plan.declared.model_warmup:
-        inputs = {
-            name: _input(name, entry, sample, plan, interface, limits)
-            for name, entry in sample.inputs.items()
-        }
-        for _ in range(min(sample.count or 1, _MOST_RUNS)):
-            for name, array in inputs.items():
-                handle = predictor.get_input_handle(name)
-                handle.copy_from_cpu(array)
-                if interface.inputs[name].ragged:
-                    handle.set_lod([[0, len(array)]])
-            predictor.run()
+    for inputs in samples(plan, interface, limits):
+        for name, array in inputs.items():
+            handle = predictor.get_input_handle(name)
+            handle.copy_from_cpu(array)
+            if name in interface.inputs and interface.inputs[name].ragged:
+                handle.set_lod([[0, len(array)]])
+        predictor.run()
     if not plan.declared.model_warmup:
         _warm_up_by_guess(predictor, plan.name, interface)
     for name, port in interface.inputs.items():
         if not port.lod_of:
             predictor.get_input_handle(name).unset()
+
+
+def samples(plan: Plan, interface: Interface, limits: Limits) -> Iterator[dict[str, Array]]:
+    """The inputs of each run that the configuration asks for."""
+    controls = Controls(plan.declared).inputs(SequenceStep(1, start=True, end=True))
+    for sample in plan.declared.model_warmup:
+        given = {name: entry for name, entry in sample.inputs.items() if name not in controls}
+        inputs = {name: _input(name, entry, sample, plan, interface, limits) for name, entry in given.items()}
+        yield from [inputs | controls] * min(sample.count or 1, _MOST_RUNS)
 
 
 def _warm_up_by_guess(predictor: Predictor, model: str, interface: Interface) -> None:
@@ -73,13 +80,13 @@ def _input(name: str, entry: Any, sample: Any, plan: Plan, interface: Interface,
     dtype = tensors.DATATYPES[port.datatype]
     if entry.input_data_file:
         file = inside(plan.folder / "warmup", entry.input_data_file, "input_data_file")
-        array = tensors.from_binary(name, port.datatype, shape, file.read_bytes())
+        array = tensors.from_start_of(name, port.datatype, shape, file.read_bytes())
     elif entry.random_data and "FP" in port.datatype:
         array = random_values(TensorSpec("", dtype, None), shape, np.random.default_rng(0))
     else:
         # Random integers would be indices out of range.
         array = zeros(dtype, shape)
-    if interface.max_batch_size:
+    if interface.max_batch_size or (interface.is_batched and len(shape) < len(port.shape or ())):
         shape = tensors.checked_shape(name, port.datatype, (sample.batch_size or 1, *shape), limits)
         array = np.broadcast_to(array, shape)
     if not port.admits(shape):

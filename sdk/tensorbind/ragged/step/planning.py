@@ -39,6 +39,13 @@ class Group:
     """The padded length of each length axis."""
 
 
+def run_cost(ragged: Ragged, place: Place, threads: int) -> int:
+    """What a run costs beside its elements, in elements."""
+    if ragged.run_cost is not None:
+        return ragged.run_cost
+    return _GPU_RUN_COST if place.is_cuda else _CPU_RUN_COST_PER_THREAD * threads
+
+
 class Planner:
     def __init__(self, ragged: Ragged, layout: PaddedLayout, place: Place, threads: int) -> None:
         self._tracks = layout.length_axes
@@ -51,8 +58,7 @@ class Planner:
             place.is_cuda and layout.joins and all(axis.widens or axis.fixed for axis in layout.length_axes)
         )
         self._buckets = np.array(sorted(ragged.buckets) or (_POWERS_OF_TWO if self._rounds else ()), np.int64)
-        run_cost = _GPU_RUN_COST if place.is_cuda else _CPU_RUN_COST_PER_THREAD * threads
-        self._run_cost = run_cost if ragged.run_cost is None else ragged.run_cost
+        self._run_cost = run_cost(ragged, place, threads)
         self._max_tokens = ragged.max_tokens or (
             _GPU_TOKENS if place.is_cuda else _CPU_TOKENS_PER_THREAD * threads
         )

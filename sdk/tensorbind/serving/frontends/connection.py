@@ -220,6 +220,10 @@ class GuardedConnection(HttpToolsProtocol):
         elif not self.transport.is_closing():
             self.flow.resume_reading()  # With no keep-alive timer, as `_check` closes idle connections.
 
+    def pause_writing(self) -> None:
+        self._client_turn_began = time.monotonic()
+        super().pause_writing()
+
     def shutdown(self) -> None:
         # A connection that was accepted a moment ago has its request on the way.
         if self.cycle is None:

@@ -10,18 +10,15 @@ import grpc
 
 from tensorbind.serving.budget import Claim
 from tensorbind.serving.failures import RequestError
+from tensorbind.serving.frontends.grpc_stream import Context, InferenceStream, when_over
 from tensorbind.serving.protocol import grpc_codec
 from tensorbind.serving.protocol.descriptors import PACKAGE, message_class
-from tensorbind.serving.protocol.messages import InferResponse, natural
+from tensorbind.serving.protocol.messages import Emit, InferRequest, InferResponse, natural
 from tensorbind.serving.protocol.schema import METHODS
+from tensorbind.serving.protocol.tensors import LARGE_BYTES
 from tensorbind.serving.service import Service
 
 _WITHOUT_TOKEN = ("ServerLive", "ServerReady")
-# The requests of one stream that may be unanswered. Beyond it the stream is not read.
-_STREAM_WINDOW = 64
-
-Context = grpc.aio.ServicerContext[bytes, bytes]
-_Pending = tuple[str, "asyncio.Future[InferResponse] | RequestError", Claim, float]
 
 
 def make_server(service: Service) -> grpc.aio.Server:
@@ -43,6 +40,7 @@ def make_server(service: Service) -> grpc.aio.Server:
     handlers: dict[str, Any] = {
         name: grpc.unary_unary_rpc_method_handler(front.unary(name)) for name in METHODS
     }
+    handlers["ModelInfer"] = grpc.unary_unary_rpc_method_handler(front.infer)
     handlers["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(front.stream)
     server.add_generic_rpc_handlers(
         [grpc.method_handlers_generic_handler(f"{PACKAGE}.GRPCInferenceService", handlers)]
@@ -58,99 +56,65 @@ def _client(context: Context) -> str:
 class _FrontEnd:
     def __init__(self, service: Service) -> None:
         self._service = service
+        self._decoder = grpc_codec.Decoder(service.limits)
 
     def unary(self, method: str) -> Callable[[bytes, Context], Awaitable[bytes]]:
         response_class = message_class(f"{method}Response")
 
         async def handle(data: bytes, context: Context) -> bytes:
-            started, claim = time.perf_counter(), Claim(self._service.budget)
+            started = time.perf_counter()
             try:
                 if method not in _WITHOUT_TOKEN:
                     self._authorize(context)
-                if method == "ModelInfer":
-                    response = response_class()
-                    parsed = grpc_codec.parse_request(data, self._service.limits)
-                    claim.add(len(data))
-                    grpc_codec.fill_response(response, await self._submit(*parsed, claim, context))
-                else:
-                    request = grpc_codec.parse(f"{method}Request", data)
-                    response = response_class(**await self._control(method, request, context))
-                answer: bytes = response.SerializeToString()
+                request = grpc_codec.parse(f"{method}Request", data)
+                answer: bytes = response_class(
+                    **await self._control(method, request, context)
+                ).SerializeToString()
             except Exception as error:
                 await self._abort(method, error, context, started)
-            finally:
-                claim.release()
             self._log(method, "OK", context, started)
             return answer
 
         return handle
 
-    async def stream(self, requests: AsyncIterator[bytes], context: Context) -> None:
-        """Answer in the order of the requests, which run as they arrive. A failure does not end it."""
+    async def infer(self, data: bytes, context: Context) -> bytes:
+        started, claim = time.perf_counter(), Claim(self._service.budget)
         try:
             self._authorize(context)
-        except RequestError as error:
-            await self._abort("ModelStreamInfer", error, context, time.perf_counter())
-        pending: asyncio.Queue[_Pending | None] = asyncio.Queue()
-        window = asyncio.Semaphore(_STREAM_WINDOW)
-
-        async def read() -> None:
-            try:
-                async for data in requests:
-                    pending.put_nowait(self._accept(data, context))
-                    await window.acquire()
-            finally:
-                pending.put_nowait(None)
-
-        reader = asyncio.create_task(read())
-        try:
-            while (item := await pending.get()) is not None:
-                await self._answer(item, context)
-                window.release()
-        finally:
-            reader.cancel()
-            while not pending.empty():
-                if (item := pending.get_nowait()) is not None:
-                    _forget(item)
-
-    def _accept(self, data: bytes, context: Context) -> _Pending:
-        request_id, claim, started = "", Claim(self._service.budget), time.perf_counter()
-        try:
-            message, raw = grpc_codec.parse_request(data, self._service.limits)
-            request_id = message.id
             claim.add(len(data))
-            return request_id, self._submit(message, raw, claim, context), claim, started
+            request, future = self._submit(data, claim, context, None)
+            answer = grpc_codec.encode_response(await future)
+            if len(answer) >= LARGE_BYTES:
+                self._hold(len(answer), claim, context, is_owed=request.sequence is not None)
         except Exception as error:
-            return request_id, self._service.refusal("grpc", error), claim, started
-
-    async def _answer(self, item: _Pending, context: Context) -> None:
-        request_id, outcome, _, started = item
-        reply = message_class("ModelStreamInferResponse")()
-        try:
-            if not isinstance(outcome, RequestError):
-                try:
-                    grpc_codec.fill_response(reply.infer_response, await outcome)
-                except Exception as error:
-                    outcome = self._service.refusal("grpc", error)
-            status = "OK"
-            if isinstance(outcome, RequestError):
-                reply.Clear()
-                reply.error_message, reply.infer_response.id, status = (
-                    str(outcome),
-                    request_id,
-                    outcome.status.grpc,
-                )
-            await context.write(reply.SerializeToString())
-            self._log("ModelStreamInfer", status, context, started)
+            await self._abort("ModelInfer", error, context, started)
         finally:
-            _forget(item)
+            claim.release()
+        self._log("ModelInfer", "OK", context, started)
+        return answer
+
+    def _hold(self, size: int, request: Claim, context: Context, *, is_owed: bool) -> None:
+        """Count an answer until its call is over, which is when the client has taken it or left."""
+        request.release()
+        claim = Claim(self._service.budget)
+        claim.answer(size, reader=context.peer(), is_owed=is_owed)
+        when_over(context, claim.release)
+
+    async def stream(self, requests: AsyncIterator[bytes], context: Context) -> None:
+        started = time.perf_counter()
+        try:
+            self._authorize(context)
+            await InferenceStream(self._service, context, self._submit, self._log).serve()
+        except RequestError as error:
+            await self._abort("ModelStreamInfer", error, context, started)
 
     def _submit(
-        self, message: Any, raw: Any, claim: Claim, context: Context
-    ) -> "asyncio.Future[InferResponse]":
-        request = grpc_codec.decode_request(message, raw, self._service.limits)
+        self, data: bytes, claim: Claim, context: Context, emit: Emit | None
+    ) -> tuple[InferRequest, "asyncio.Future[InferResponse]"]:
+        model, version, request = self._decoder.decode(data)
+        request.emit = emit
         client = _client(context) if request.shares_memory else ""
-        return self._service.infer(message.model_name, message.model_version, request, claim, client)
+        return request, self._service.infer(model, version, request, claim, client)
 
     async def _control(self, method: str, request: Any, context: Context) -> dict[str, Any]:
         """The fields of the response to any call but inference."""
@@ -214,10 +178,3 @@ class _FrontEnd:
     def _log(self, method: str, status: str, context: Context, started: float) -> None:
         if self._service.settings.access_log:
             self._service.log_access("grpc", method, status, _client(context), started)
-
-
-def _forget(item: _Pending) -> None:
-    _, outcome, claim, _ = item
-    claim.release()
-    if not isinstance(outcome, RequestError) and not outcome.cancel() and not outcome.cancelled():
-        outcome.exception()  # Or asyncio would log a failure that nobody looked at.

@@ -5,6 +5,8 @@ import base64
 import time
 from typing import Any
 
+import numpy as np
+
 from tensorbind.config.base import brief
 from tensorbind.serving.budget import Claim
 from tensorbind.serving.failures import RequestError, Status
@@ -23,8 +25,9 @@ from tensorbind.serving.frontends.routes import find_route
 from tensorbind.serving.metrics import CONTENT_TYPE, Metrics
 from tensorbind.serving.protocol import compression, http_codec, json_values
 from tensorbind.serving.protocol.descriptors import as_plain
-from tensorbind.serving.protocol.messages import InferResponse, SharedSpan, flag, natural, text
+from tensorbind.serving.protocol.messages import InferResponse, flag, natural, text
 from tensorbind.serving.protocol.request_templates import RequestTemplateCache
+from tensorbind.serving.protocol.tensors import LARGE_BYTES
 from tensorbind.serving.service import Service
 
 _WITHOUT_TOKEN = ("_live", "_ready")
@@ -61,8 +64,11 @@ class InferenceApp:
                 reply = error_reply(service.refusal("http", error))
             status, headers, body = reply
             headers.append((b"content-length", b"%d" % len(body)))
-            if not (call.shortcut and call.shortcut.reply(reply)):
+            if len(body) >= LARGE_BYTES or not (call.shortcut and call.shortcut.reply(reply)):
                 await send({"type": "http.response.start", "status": status, "headers": headers})
+                if len(body) >= LARGE_BYTES:  # The next send waits until the client has taken this one.
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
+                    body = b""
                 await send({"type": "http.response.body", "body": body})
         finally:
             call.claim.release()
@@ -111,7 +117,9 @@ class InferenceApp:
         if not future.done():
             await call.unless_client_leaves(future)
         response = future.result()
+        is_owed = request.sequence is not None
         if _is_heavy(response):
+            call.claim.answer(response.nbytes(), is_owed=is_owed)
             content, json_length = await asyncio.to_thread(http_codec.encode_response, response)
         else:
             content, json_length = http_codec.encode_response(response)
@@ -123,6 +131,8 @@ class InferenceApp:
             else:
                 content = await asyncio.to_thread(compression.compress, content, coding)
             headers.append((b"content-encoding", coding.encode()))
+        if len(content) >= LARGE_BYTES:
+            call.claim.answer(len(content), is_owed=is_owed)
         return Reply(200, headers, content)
 
     async def _live(self, call: Call) -> Reply:
@@ -207,11 +217,8 @@ class InferenceApp:
 
 def _is_heavy(response: InferResponse) -> bool:
     for tensor in response.outputs:
-        if (
-            not tensor.binary
-            and not isinstance(tensor.data, SharedSpan)
-            and tensor.data.nbytes > _HEAVY_BYTES
-        ):
+        is_slow = not tensor.binary or tensor.datatype == "BYTES"
+        if is_slow and isinstance(tensor.data, np.ndarray) and tensor.data.nbytes > _HEAVY_BYTES:
             return True
     return False
 

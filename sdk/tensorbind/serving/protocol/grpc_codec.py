@@ -1,17 +1,20 @@
 """Inference requests and responses as protobuf messages."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from tensorbind.bounded import BoundedDict
 from tensorbind.config.base import brief
 from tensorbind.dtypes import Array
 from tensorbind.serving.failures import RequestError
 from tensorbind.serving.protocol import tensors
 from tensorbind.serving.protocol.descriptors import message_class
 from tensorbind.serving.protocol.messages import (
+    MAX_ID_LENGTH,
     MAX_MEMBERS,
     InferRequest,
     InferResponse,
@@ -35,10 +38,17 @@ _CONTENTS: dict[str, tuple[str, Any]] = {
     "FP64": ("fp64_contents", np.float64),
     "BYTES": ("bytes_contents", object),
 }
+_PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
 _LENGTH_DELIMITED = 2
 _RAW_INPUT_TAG = 7 << 3 | _LENGTH_DELIMITED
-# Below this size, protobuf's two copies of a tensor cost less than finding it in Python.
-_WORTH_SLICING = 16 << 10
+_ID_TAG = 3 << 3 | _LENGTH_DELIMITED
+_RAW_OUTPUT_TAG = 6 << 3 | _LENGTH_DELIMITED
+_STREAM_RESPONSE_TAG = 2 << 3 | _LENGTH_DELIMITED
+_FINAL = "triton_final_response"
+# Each open sequence has one.
+_MOST_TEMPLATES = 1024
+_LONGEST_TEMPLATE = 1 << 10
+_NO_DATA = np.empty(0)
 
 
 def parse(name: str, data: bytes) -> Any:
@@ -49,41 +59,84 @@ def parse(name: str, data: bytes) -> Any:
         raise RequestError(f"The message is not a valid {name}.") from None
 
 
-def parse_request(data: bytes, limits: Limits) -> tuple[Any, Sequence[bytes | memoryview]]:
-    """A ModelInferRequest and its raw inputs. In a large message they are views of `data`."""
-    if len(data) < _WORTH_SLICING or (sliced := _slice_raw_inputs(memoryview(data), limits)) is None:
-        message = parse("ModelInferRequest", data)
-        return message, message.raw_input_contents
-    return parse("ModelInferRequest", sliced[0]), sliced[1]
+class Decoder:
+    """Reads ModelInferRequests. It remembers them without their id and raw inputs, which is all that varies.
+
+    Only the event loop's thread touches it.
+    """
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._known = BoundedDict[bytes, tuple[str, str, InferRequest]](_MOST_TEMPLATES)
+
+    def decode(self, data: bytes) -> tuple[str, str, InferRequest]:
+        """The model, the version and the request. Raw inputs are views of `data`, and contents are copied."""
+        if (fields := _split(data, self._limits)) is None:
+            message = parse("ModelInferRequest", data)
+            request = decode_request(message, message.raw_input_contents, self._limits)
+            return message.model_name, message.model_version, request
+        rest, request_id, raw = fields
+        known = self._known.get(rest)
+        if known is not None and len(known[2].inputs) == len(raw):
+            model, version, like = known
+            inputs = [
+                WireTensor(
+                    t.name, t.datatype, t.shape, tensors.from_binary(t.name, t.datatype, t.shape, content)
+                )
+                for t, content in zip(like.inputs, raw, strict=True)
+            ]
+            return model, version, like.again(request_id, inputs)
+        message = parse("ModelInferRequest", rest)
+        message.id = request_id
+        request = decode_request(message, raw, self._limits)
+        if raw and len(rest) <= _LONGEST_TEMPLATE and not request.shares_memory:
+            forms = [WireTensor(each.name, each.datatype, each.shape, _NO_DATA) for each in request.inputs]
+            self._known.put(rest, (message.model_name, message.model_version, request.again("", forms)))
+        return message.model_name, message.model_version, request
 
 
-def _slice_raw_inputs(data: memoryview, limits: Limits) -> tuple[bytes, list[memoryview]] | None:
-    """The message without its raw inputs, and those. None leaves an unusual message to protobuf."""
+def id_in(data: bytes) -> str:
+    """The id of a request that was refused, if it has one that can be sent back."""
+    try:
+        return str(parse("ModelInferRequest", data).id)[:MAX_ID_LENGTH]
+    except RequestError:
+        return ""
+
+
+def _split(data: bytes, limits: Limits) -> tuple[bytes, str, list[memoryview]] | None:
+    """The message without its id and raw inputs, and those. None leaves an unusual message to protobuf."""
+    view, size, most = memoryview(data), len(data), 4 * limits.max_tensors + MAX_MEMBERS + 3
     others: list[memoryview] = []
     raw: list[memoryview] = []
-    start = 0
-    while start < len(data):
-        tag, position, length = data[start], start + 1, 0
-        if tag & 0x87 != _LENGTH_DELIMITED:
+    request_id, start, count = b"", 0, 0
+    try:
+        while start < size:
+            tag, length, position = data[start], data[start + 1], start + 2
+            if tag & 0x87 != _LENGTH_DELIMITED:
+                return None
+            if (count := count + 1) > most:
+                raise RequestError(f"The message has more tensors than max_tensors, {limits.max_tensors:,}.")
+            if length >= 0x80:
+                length &= 0x7F
+                for shift in (7, 14, 21, 28):
+                    length, position = length | (data[position] & 0x7F) << shift, position + 1
+                    if data[position - 1] < 0x80:
+                        break
+                else:
+                    return None
+            end = position + length
+            if tag == _RAW_INPUT_TAG:
+                raw.append(view[position:end])
+            elif tag == _ID_TAG:
+                request_id = data[position:end]
+            else:
+                others.append(view[start:end])
+            start = end
+        if start > size or len(request_id) > MAX_ID_LENGTH:
             return None
-        if len(others) + len(raw) > 4 * limits.max_tensors + 3:
-            raise RequestError(f"The message has more tensors than max_tensors, {limits.max_tensors:,}.")
-        for index, byte in enumerate(data[position : position + 5]):
-            length |= (byte & 0x7F) << 7 * index
-            if byte < 0x80:
-                position += index + 1
-                break
-        else:
-            return None
-        end = position + length
-        if end > len(data):
-            return None
-        if tag == _RAW_INPUT_TAG:
-            raw.append(data[position:end])
-        else:
-            others.append(data[start:end])
-        start = end
-    return b"".join(others), raw
+        return b"".join(others), request_id.decode(), raw
+    except (IndexError, UnicodeDecodeError):
+        return None
 
 
 def parameters_of(owner: Any) -> Parameters:
@@ -96,7 +149,7 @@ def parameters_of(owner: Any) -> Parameters:
 
 
 def decode_request(message: Any, raw: Sequence[bytes | memoryview], limits: Limits) -> InferRequest:
-    """The request in what `parse_request` gave. Raw inputs are viewed, and typed contents are copied."""
+    """The request in a ModelInferRequest. Raw inputs are viewed, and typed contents are copied."""
     request = new_request(message.id, parameters_of(message), binary_by_default=True)
     check_count(message.inputs, "inputs", limits)
     check_count(message.outputs, "outputs", limits)
@@ -132,20 +185,62 @@ def _from_contents(name: str, datatype: str, shape: tensors.Shape, contents: Any
     values = getattr(contents, field)
     tensors.check_value_count(name, shape, len(values))
     if datatype == "BYTES":
-        return tensors.from_strings(name, shape, values)
+        return tensors.from_strings(shape, values)
     return tensors.narrowed(name, datatype, np.fromiter(values, dtype, len(values))).reshape(shape)
 
 
-def fill_response(message: Any, response: InferResponse) -> None:
-    """Copy `response` into a ModelInferResponse. Clients find the raw contents by position."""
-    message.model_name, message.model_version, message.id = response.model, response.version, response.id
+def encode_response(response: InferResponse, final: bool | None = None) -> bytes:
+    """A ModelInferResponse, or with `final` a ModelStreamInferResponse. It copies each tensor once.
+
+    Protobuf would copy each three times. It writes the other fields, and messages merge when they are joined.
+    """
+    forms = []
+    raw: list[bytes | memoryview] = []
     for tensor in response.outputs:
-        entry = message.outputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
-        if isinstance(tensor.data, SharedSpan):
-            for name, value in tensor.data.parameters().items():
-                setattr(
-                    entry.parameters[name], "string_param" if type(value) is str else "int64_param", value
-                )
-            message.raw_output_contents.append(b"")
-        else:
-            message.raw_output_contents.append(bytes(tensors.to_binary(np.asarray(tensor.data))))
+        data = tensor.data
+        span = tuple(data.parameters().items()) if isinstance(data, SharedSpan) else ()
+        forms.append((tensor.name, tensor.datatype, tensor.shape, span))
+        content = b"" if span else tensors.to_binary(np.asarray(data))  # Clients find them by position.
+        raw += (_field_head(_RAW_OUTPUT_TAG, len(content)), content)
+    parts: list[Any] = [_head(response.model, response.version, tuple(forms), final)]
+    if response.id or response.parameters:
+        own = message_class("ModelInferResponse")(id=response.id)
+        _set_parameters(own, {name: v for name, v in (response.parameters or {}).items() if name != _FINAL})
+        parts.append(own.SerializeToString())
+    parts += raw
+    if final is not None:
+        parts.insert(0, _field_head(_STREAM_RESPONSE_TAG, sum(map(len, parts))))
+    return b"".join(parts)
+
+
+def encode_stream_error(error: RequestError, request_id: str, final: bool) -> bytes:
+    reply = message_class("ModelStreamInferResponse")(error_message=str(error) or "The model failed.")
+    reply.infer_response.id = request_id
+    _set_parameters(reply.infer_response, {_FINAL: final})
+    return bytes(reply.SerializeToString())
+
+
+@lru_cache(_MOST_TEMPLATES)
+def _head(
+    model: str, version: str, forms: tuple[tuple[str, str, tensors.Shape, Any], ...], final: bool | None
+) -> bytes:
+    message = message_class("ModelInferResponse")(model_name=model, model_version=version)
+    if final is not None:
+        _set_parameters(message, {_FINAL: final})
+    for name, datatype, shape, parameters in forms:
+        _set_parameters(message.outputs.add(name=name, datatype=datatype, shape=shape), dict(parameters))
+    return bytes(message.SerializeToString())
+
+
+def _field_head(tag: int, length: int) -> bytes:
+    head = [tag]
+    while length >= 0x80:
+        head.append(length & 0x7F | 0x80)
+        length >>= 7
+    head.append(length)
+    return bytes(head)
+
+
+def _set_parameters(owner: Any, parameters: Parameters) -> None:
+    for name, value in parameters.items():
+        setattr(owner.parameters[name], _PARAMETER_FIELDS[type(value)], value)

@@ -93,15 +93,23 @@ def encode_response(response: InferResponse) -> tuple[bytes, int | None]:
     for tensor in response.outputs:
         entry: dict[str, object] = {"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.shape}
         if isinstance(tensor.data, SharedSpan):
-            entry["parameters"] = tensor.data.parameters()
+            pass  # Triton's C++ client takes any parameters here to hold binary_data_size.
         elif tensor.binary:
             binary.append(tensors.to_binary(np.asarray(tensor.data)))
             entry["parameters"] = {"binary_data_size": len(binary[-1])}
+        elif tensor.datatype == "BYTES" and not tensors.is_text(tensor.data):
+            raise RequestError(f"Output {tensor.name!r} is not UTF-8, as JSON must be. Ask for binary_data.")
         else:
             entry["data"] = json_values.serializable(np.asarray(tensor.data))
         outputs.append(entry)
-    document = {"model_name": response.model, "model_version": response.version, "outputs": outputs}
+    document: dict[str, object] = {
+        "model_name": response.model,
+        "model_version": response.version,
+        "outputs": outputs,
+    }
     if response.id:
         document["id"] = response.id
+    if response.parameters:
+        document["parameters"] = response.parameters
     head = orjson.dumps(document, option=json_values.NUMPY)
     return (b"".join([head, *binary]), len(head)) if binary else (head, None)

@@ -1,18 +1,33 @@
 """An inference request and its response, whichever protocol carried them."""
 
-from collections.abc import Mapping, Sized
+from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from tensorbind.config.base import brief
 from tensorbind.dtypes import Array
 from tensorbind.serving.failures import RequestError
 from tensorbind.serving.protocol.pieces import Pieces, Scattered
 from tensorbind.serving.settings import Limits
+from tensorbind.tensor import Tensor
 
 Parameters = Mapping[str, object]
 
 MAX_ID_LENGTH = 1024
 MAX_MEMBERS = 128
+_WANTS_FINAL = "triton_enable_empty_final_response"
+_OWN_PARAMETERS = frozenset(
+    (
+        "binary_data_output",
+        "priority",
+        "timeout",
+        "sequence_id",
+        "sequence_start",
+        "sequence_end",
+        _WANTS_FINAL,
+    )
+)
 
 
 @dataclass(slots=True)
@@ -38,7 +53,8 @@ class WireTensor:
     name: str
     datatype: str
     shape: tuple[int, ...]
-    data: Array | Scattered | SharedSpan
+    data: Array | Scattered | Tensor | SharedSpan
+    """A Tensor is on a GPU, on its way from one model to another."""
     binary: bool = True
 
 
@@ -48,6 +64,8 @@ class RequestedOutput:
     binary: bool = True
     classes: int = 0
     span: SharedSpan | None = None
+    on_device: bool = False
+    """Whether a result on a GPU may stay there."""
 
 
 @dataclass(slots=True)
@@ -66,9 +84,33 @@ class InferRequest:
     sequence: SequenceStep | None = None
     priority: int = 0
     timeout_microseconds: int = 0
+    parameters: Parameters | None = None
+    """Those that mean nothing to the server."""
+    wants_final: bool = False
+    """Whether a decoupled model's last word is sent even if it holds no output."""
     bare_input: memoryview | Pieces | None = None
     """The bytes of the model's only input, when the request has nothing else."""
     shares_memory: bool = False
+    on_device: bool = False
+    """Whether an input is a Tensor."""
+    is_step: bool = False
+    """Whether an ensemble has accepted it already."""
+    emit: "Emit | None" = None
+    """Set by a caller that can take many responses. A model that gives only one clears it."""
+
+    def again(self, request_id: str, inputs: list[WireTensor]) -> "InferRequest":
+        """A request with the same outputs and parameters."""
+        return InferRequest(
+            request_id,
+            inputs,
+            self.outputs.copy(),
+            self.binary_outputs,
+            self.sequence,
+            self.priority,
+            self.timeout_microseconds,
+            self.parameters,
+            self.wants_final,
+        )
 
 
 @dataclass(slots=True)
@@ -77,6 +119,18 @@ class InferResponse:
     version: str
     id: str
     outputs: list[WireTensor]
+    parameters: Parameters | None = None
+
+    def nbytes(self) -> int:
+        """About the size of its tensors on the host, but for the text of strings."""
+        return sum(tensor.data.nbytes for tensor in self.outputs if isinstance(tensor.data, np.ndarray))
+
+
+Emit = Callable[[InferResponse | RequestError, Callable[[], None]], None]
+"""Takes each response of a decoupled model but the final one, on the event loop.
+
+It calls the function once the response has left. A model that is far ahead of those calls must wait.
+"""
 
 
 def natural(value: object, what: str) -> int:
@@ -113,20 +167,22 @@ def check_count(items: Sized, what: str, limits: Limits) -> None:
 
 
 def new_request(request_id: object, parameters: Parameters, *, binary_by_default: bool) -> InferRequest:
-    """A request with no tensors yet. Parameters that mean nothing here are ignored."""
+    """A request with no tensors yet."""
     request = InferRequest(text(request_id, "id"), [], [], binary_by_default)
     if len(request.id) > MAX_ID_LENGTH:
         raise RequestError(f"id has {len(request.id):,} characters, but the most is {MAX_ID_LENGTH:,}.")
     if not parameters:
         return request
     for name in parameters:
-        if name.startswith("triton_") and name != "triton_enable_empty_final_response":
+        if name.startswith("triton_") and name != _WANTS_FINAL:
             raise RequestError(f"Parameter {brief(name)} has a reserved prefix. Rename it.")
     binary = flag(parameters.get("binary_data_output", False), "binary_data_output")
     request.binary_outputs = binary or binary_by_default
     request.priority = natural(parameters.get("priority", 0), "priority")
     request.timeout_microseconds = natural(parameters.get("timeout", 0), "timeout")
     request.sequence = _sequence_step(parameters)
+    request.wants_final = flag(parameters.get(_WANTS_FINAL, False), _WANTS_FINAL)
+    request.parameters = {name: value for name, value in parameters.items() if name not in _OWN_PARAMETERS}
     return request
 
 

@@ -86,6 +86,9 @@ class Scattered:
     def reshape(self, shape: tuple[int, ...]) -> Self:
         return replace(self, shape=shape)
 
+    def copy_to(self, target: Array) -> None:
+        self.pieces.copy_to(target)
+
     def __array__(self, dtype: object = None, copy: bool | None = None) -> Array:
         """A copy in one piece, which the caller owns."""
         whole = np.empty(self.shape, self.dtype)

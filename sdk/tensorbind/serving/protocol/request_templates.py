@@ -6,7 +6,6 @@ errors. The checks against the model come later.
 """
 
 import re
-from dataclasses import replace
 from typing import NamedTuple
 
 from tensorbind.bounded import BoundedDict
@@ -91,7 +90,7 @@ class RequestTemplateCache:
             return None
         if any(b"\\" in part for part in key):  # An escape can spell "data" another way.
             return None
-        return _Template(inputs, binary_size, replace(request, inputs=[], outputs=request.outputs.copy()))
+        return _Template(inputs, binary_size, request.again("", []))
 
 
 def _filled(template: _Template, parts: list[bytes], body: Body, start: int) -> InferRequest:
@@ -105,7 +104,4 @@ def _filled(template: _Template, parts: list[bytes], body: Body, start: int) -> 
             raw = (memoryview(body) if isinstance(body, bytes) else body)[start : start + size]
             inputs.append(WireTensor(name, datatype, shape, tensors.from_body(name, datatype, shape, raw)))
             start += size
-    like = template.settings
-    return InferRequest(
-        "", inputs, like.outputs.copy(), like.binary_outputs, None, like.priority, like.timeout_microseconds
-    )
+    return template.settings.again("", inputs)

@@ -72,7 +72,11 @@ CONFIG_MESSAGES = {
     "optimization:Optimization |sequence_batching:SequenceBatching parameters:{string,Parameter} "
     "|ensemble_scheduling:Ensemble model_warmup:[Warmup] backend:string model_operations:Operations "
     "model_transaction_policy:TransactionPolicy batch_input:[BatchInput] batch_output:[BatchOutput] "
-    "model_repository_agents=23:Agents response_cache:Switch runtime:string",
+    "model_repository_agents=23:Agents response_cache:Switch runtime:string model_metrics:Metrics",
+    "Metrics": "metric_control:[MetricControl]",
+    "MetricControl": "metric_identifier:MetricIdentifier |histogram_options:HistogramOptions",
+    "MetricIdentifier": "family:string",
+    "HistogramOptions": "buckets:[double]",
     "VersionPolicy": "|latest:LatestVersions |all:AllVersions |specific:SpecificVersions",
     "LatestVersions": "num_versions:uint32",
     "AllVersions": "",
@@ -83,7 +87,8 @@ CONFIG_MESSAGES = {
     "is_shape_tensor:bool is_non_linear_format_io:bool",
     "Reshape": "shape:[int64]",
     "InstanceGroup": "name:string count:int32 gpus:[int32] kind:InstanceKind profile:[string] "
-    "rate_limiter:RateLimiter passive:bool host_policy=9:string",
+    "rate_limiter:RateLimiter passive:bool secondary_devices:[SecondaryDevice] host_policy:string",
+    "SecondaryDevice": "kind:SecondaryDeviceKind device_id:int64",
     "RateLimiter": "resources:[Resource] priority:uint32",
     "Resource": "name:string global:bool count:uint32",
     "DynamicBatching": "preferred_batch_size:[int32] max_queue_delay_microseconds:uint64 "
@@ -108,14 +113,17 @@ CONFIG_MESSAGES = {
     "execution_accelerators:Accelerators input_pinned_memory:Switch output_pinned_memory:Switch "
     "gather_kernel_buffer_threshold:uint32 eager_batching:bool",
     "GraphLevel": "level:int32",
-    "CudaOptimization": "graphs:bool busy_wait_events:bool output_copy_stream=4:bool",
+    "CudaOptimization": "graphs:bool busy_wait_events:bool graph_spec:[GraphSpec] output_copy_stream:bool",
+    "GraphSpec": "batch_size:int32 input:{string,GraphShape} graph_lower_bound:GraphBound",
+    "GraphBound": "batch_size:int32 input:{string,GraphShape}",
+    "GraphShape": "dim:[int64]",
     "Accelerators": "gpu_execution_accelerator:[Plugin] cpu_execution_accelerator:[Plugin]",
     "Plugin": "name:string parameters:{string,string}",
     "Switch": "enable:bool",
     "Parameter": "string_value:string",
-    "Ensemble": "step:[EnsembleStep]",
+    "Ensemble": "step:[EnsembleStep] max_inflight_requests:uint32",
     "EnsembleStep": "model_name:string model_version:int64 input_map:{string,string} "
-    "output_map:{string,string}",
+    "output_map:{string,string} model_namespace:string",
     "Warmup": "name:string batch_size:uint32 inputs:{string,WarmupInput} count:uint32",
     "WarmupInput": "data_type:DataType dims:[int64] |zero_data:bool |random_data:bool "
     "|input_data_file:string",
@@ -131,6 +139,7 @@ ENUMS = {
     "DataType": " ".join(f"TYPE_{name.replace('BYTES', 'STRING')}" for name in ("INVALID", *DATATYPES)),
     "Format": "FORMAT_NONE FORMAT_NHWC FORMAT_NCHW",
     "InstanceKind": "KIND_AUTO KIND_GPU KIND_CPU KIND_MODEL",
+    "SecondaryDeviceKind": "KIND_NVDLA",
     "TimeoutAction": "REJECT DELAY",
     "ControlKind": "CONTROL_SEQUENCE_START CONTROL_SEQUENCE_READY CONTROL_SEQUENCE_END "
     "CONTROL_SEQUENCE_CORRID",

@@ -3,6 +3,7 @@
 import math
 import struct
 from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from tensorbind.serving.failures import RequestError, Status
 from tensorbind.serving.protocol.messages import described
 from tensorbind.serving.protocol.pieces import Pieces, Scattered
 from tensorbind.serving.settings import Limits
+from tensorbind.tensor import Tensor
 
 # In the order of their numbers in a model configuration, from 1.
 DATATYPES = {
@@ -85,12 +87,19 @@ def check_byte_size(name: str, datatype: str, shape: Shape, size: int) -> None:
 def from_binary(name: str, datatype: str, shape: Shape, raw: bytes | memoryview) -> Array:
     """The array in `raw`. Numbers are a view that may be unaligned; strings are copied."""
     if datatype == "BYTES":
-        return from_strings(name, shape, _split_strings(name, math.prod(shape), raw))
+        return from_strings(shape, _split_strings(name, math.prod(shape), raw))
     check_byte_size(name, datatype, shape, len(raw))
     array = np.ndarray(shape, DATATYPES[datatype].dtype, raw)
     if datatype == "BOOL" and array.size and array.view(np.uint8).max() > 1:
         return np.asarray(array.view(np.uint8) != 0)
     return array
+
+
+def from_start_of(name: str, datatype: str, shape: Shape, raw: bytes) -> Array:
+    """As `from_binary`, but `raw` may go on after the tensor."""
+    if datatype == "BYTES":
+        return from_strings(shape, islice(_split_strings(name, math.prod(shape), raw), math.prod(shape)))
+    return from_binary(name, datatype, shape, raw[: math.prod(shape) * DATATYPES[datatype].itemsize])
 
 
 def from_body(name: str, datatype: str, shape: Shape, raw: memoryview | Pieces) -> Array | Scattered:
@@ -117,12 +126,23 @@ def _split_strings(name: str, count: int, raw: bytes | memoryview) -> Iterable[b
         raise RequestError(f"Input {brief(name)} has {len(raw) - end:,} bytes after its {count} strings.")
 
 
-def from_strings(name: str, shape: Shape, encoded: Iterable[bytes | memoryview]) -> Array:
-    """A new array of str, from as many encoded strings as the shape takes."""
+def from_strings(shape: Shape, encoded: Iterable[bytes | memoryview]) -> Array:
+    """A new array of as many strings as the shape takes: of str if all are UTF-8, and otherwise of bytes."""
+    items = list(encoded)
     try:
-        return np.fromiter((str(item, "utf-8") for item in encoded), object).reshape(shape)
+        return np.fromiter((str(item, "utf-8") for item in items), object).reshape(shape)
     except UnicodeDecodeError:
-        raise RequestError(f"Input {brief(name)} is not UTF-8, which ONNX strings must be.") from None
+        return np.fromiter(map(bytes, items), object).reshape(shape)
+
+
+def is_text(strings: Any) -> bool:
+    """Whether the array of a BYTES tensor holds str."""
+    return not strings.size or isinstance(strings.flat[0], str)
+
+
+def with_shape(data: Any, shape: Shape) -> Any:
+    """A tensor's data in another shape. No copy."""
+    return data.view(shape) if isinstance(data, Tensor) else data.reshape(shape)
 
 
 def check_value_count(name: str, shape: Shape, count: int) -> None:
@@ -164,6 +184,6 @@ def narrowed(name: str, datatype: str, wide: Array) -> Array:
 def to_binary(array: Array) -> bytes | memoryview:
     """The elements in the binary layout: a view of contiguous numbers, and otherwise a copy."""
     if array.dtype.hasobject:
-        encoded = (item.encode() for item in array.flat)
+        encoded = (item.encode() for item in array.flat) if is_text(array) else array.flat
         return b"".join(_LENGTH.pack(len(item)) + item for item in encoded)
     return array.ravel().view(np.uint8).data

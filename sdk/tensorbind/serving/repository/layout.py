@@ -8,7 +8,7 @@ from tensorbind.config.config import CONFIG_SUFFIXES
 from tensorbind.errors import ConfigError, ModelNotFoundError
 
 PBTXT = "config.pbtxt"
-MODEL_FILE = "model.onnx"
+MODEL_FILE, PYTHON_FILE = "model.onnx", "model.py"
 _MODEL_SUFFIXES = (".onnx", ".ort")
 _VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
 
@@ -37,9 +37,27 @@ def discover(root: Path, name: str | None = None) -> dict[str, Path]:
 def is_model_folder(folder: Path) -> bool:
     try:
         configured = (folder / PBTXT).is_file() or any(path.is_file() for path in _config_candidates(folder))
-        return configured or any((path / MODEL_FILE).exists() for path in version_folders(folder).values())
+        return configured or has_version_of(folder, MODEL_FILE) or has_version_of(folder, PYTHON_FILE)
     except PermissionError:  # A volume's lost+found.
         return False
+
+
+def has_version_of(folder: Path, file_name: str) -> bool:
+    return any((path / file_name).exists() for path in version_folders(folder).values())
+
+
+def passed_over(root: Path) -> list[Path]:
+    """What looks like a model in a repository, but is not laid out as one."""
+    if not root.is_dir() or is_model_folder(root):
+        return []
+    found = set(discover(root).values())
+    return [
+        path
+        for path in sorted(root.iterdir())
+        if path not in found
+        and not path.name.startswith(".")
+        and (path.is_dir() or path.suffix.lower() in (*CONFIG_SUFFIXES, *_MODEL_SUFFIXES, ".pbtxt"))
+    ]
 
 
 def version_folders(folder: Path) -> dict[int, Path]:

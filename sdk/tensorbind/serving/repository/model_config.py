@@ -12,7 +12,13 @@ from tensorbind.serving.protocol.descriptors import message_class
 from tensorbind.text import decode
 
 MAX_CONFIG_BYTES = 1 << 20
-PLATFORM, BACKEND = "onnxruntime_onnx", "onnxruntime"
+BACKEND, PYTHON, ENSEMBLE = "onnxruntime", "python", "ensemble"
+_PLATFORMS = {BACKEND: "onnxruntime_onnx", PYTHON: "", ENSEMBLE: "ensemble"}
+_BACKENDS = {"onnxruntime_onnx": BACKEND, "onnx_onnxv1": BACKEND} | {name: name for name in _PLATFORMS}
+
+
+class UnsupportedModelError(ConfigError):
+    """The folder is meant for another server, so the rest of a repository is served without it."""
 
 
 def parse_pbtxt(data: bytes) -> Any:
@@ -27,14 +33,25 @@ def parse_pbtxt(data: bytes) -> Any:
 
 
 def parse_json(data: bytes) -> Any:
-    """As `parse_pbtxt`, for protobuf's JSON form."""
+    """As `parse_pbtxt`, for the JSON form in a load request."""
+    config = from_json(data, "The config parameter")
+    if config.model_operations.op_library_filename:
+        raise ConfigError("A load request may not name operator libraries. Put them in config.pbtxt.")
+    # Some name libraries, or folders to write to.
+    for item in config.optimization.execution_accelerators.gpu_execution_accelerator:
+        for name in item.parameters.keys() - {"precision_mode", "max_workspace_size_bytes"}:
+            raise ConfigError(
+                f"A load request may not set the accelerator's {brief(name)}. Put it in config.pbtxt."
+            )
+    return config
+
+
+def from_json(data: bytes, subject: str) -> Any:
     _check_size(data)
     try:
         config = json_format.Parse(data, message_class("ModelConfig")())
     except (json_format.ParseError, ValueError) as error:
-        raise ConfigError(f"The config parameter is not a model configuration: {_shortened(error)}") from None
-    if config.model_operations.op_library_filename:
-        raise ConfigError("A load request may not name operator libraries. Put them in config.pbtxt.")
+        raise ConfigError(f"{subject} is not a model configuration: {_shortened(error)}") from None
     return _checked(config)
 
 
@@ -49,48 +66,89 @@ def _shortened(error: Exception) -> str:
 
 
 def _checked(config: Any) -> Any:
-    if config.platform not in ("", PLATFORM, "onnx_onnxv1") or config.backend not in ("", BACKEND):
-        raise ConfigError(
-            f"The configuration asks for {brief(config.platform or config.backend)}, "
-            "but only ONNX models are "
-            f'served. Export the model to ONNX and set backend: "{BACKEND}".'
-        )
+    declared_backend(config)
     sequences = config.sequence_batching
-    unsupported = {
-        "ensemble_scheduling": config.HasField("ensemble_scheduling"),
-        "model_transaction_policy.decoupled": config.model_transaction_policy.decoupled,
-        "model_repository_agents": config.model_repository_agents.agents,
-        "batch_input": config.batch_input,
-        "batch_output": config.batch_output,
-        "control_input": sequences.control_input,
-        "iterative_sequence": sequences.iterative_sequence,
-        "initial_state.data_file": any(
-            initial.data_file for state in sequences.state for initial in state.initial_state
-        ),
-    }
-    for setting, used in unsupported.items():
-        if used:
-            raise ConfigError(f"The configuration uses {setting}, which is not supported. Remove it.")
+    _refuse(
+        "is not supported",
+        model_repository_agents=config.model_repository_agents.agents,
+        batch_input=config.batch_input,
+        batch_output=config.batch_output,
+        iterative_sequence=sequences.iterative_sequence,
+        data_file=any(initial.data_file for state in sequences.state for initial in state.initial_state),
+        model_namespace=any(step.model_namespace for step in config.ensemble_scheduling.step),
+    )
     if config.max_batch_size < 0 or any(group.count < 0 for group in config.instance_group):
         raise ConfigError("max_batch_size and an instance_group's count must not be negative.")
     return config
 
 
-def settings_without_effect(config: Any) -> Iterator[str]:
+def _refuse(reason: str, **settings: object) -> None:
+    for setting, used in settings.items():
+        if used:
+            raise ConfigError(f"The configuration uses {setting}, which {reason}. Remove it.")
+
+
+def declared_backend(config: Any) -> str | None:
+    """What the configuration says runs the model, if it says."""
+    for name in filter(None, (config.platform, config.backend)):
+        if name not in _BACKENDS:
+            raise UnsupportedModelError(
+                f"The configuration asks for {brief(name)}, but only ONNX models, Python models and "
+                f'ensembles are served. Export the model to ONNX and set backend: "{BACKEND}".'
+            )
+    named = {_BACKENDS[name] for name in (config.platform, config.backend) if name}
+    named |= {ENSEMBLE} if config.HasField("ensemble_scheduling") else set()
+    if len(named) > 1:
+        raise ConfigError(
+            f"platform, backend and ensemble_scheduling disagree: they ask for {' and '.join(sorted(named))}."
+        )
+    return named.pop() if named else None
+
+
+def check_for(config: Any, backend: str) -> None:
+    """Refuse what only another kind of model can do."""
+    _refuse(
+        f"is not supported for the {backend} back end",
+        decoupled=backend == BACKEND and config.model_transaction_policy.decoupled,
+        state=backend != BACKEND and config.sequence_batching.state,
+        control_input=backend == ENSEMBLE and config.sequence_batching.control_input,
+    )
+
+
+def named(declared: Any, name: str, backend: str) -> Any:
+    """A copy that says which model it is for, and what runs that."""
+    config = type(declared)()
+    config.CopyFrom(declared)
+    config.name, config.platform, config.backend = name, _PLATFORMS[backend], backend * (backend != ENSEMBLE)
+    return config
+
+
+def settings_without_effect(config: Any, backend: str) -> Iterator[str]:
     """What a configuration sets that changes no result and is not acted on."""
-    batching = config.dynamic_batching
+    batching, accelerators = config.dynamic_batching, config.optimization.execution_accelerators
     candidates = {
         "max_queue_delay_microseconds": batching.max_queue_delay_microseconds,
         "preferred_batch_size": batching.preferred_batch_size,
         "priority_queue_policy": batching.priority_queue_policy,
         "response_cache": config.response_cache.enable,
         "rate_limiter": any(group.HasField("rate_limiter") for group in config.instance_group),
-        "cpu_execution_accelerator": config.optimization.execution_accelerators.cpu_execution_accelerator,
+        "secondary_devices": any(group.secondary_devices for group in config.instance_group),
+        "cpu_execution_accelerator": accelerators.cpu_execution_accelerator,
+        "graph_spec": config.optimization.cuda.graph_spec,
         "cc_model_filenames": config.cc_model_filenames,
         "metric_tags": config.metric_tags,
+        "model_metrics": config.model_metrics.metric_control,
+        "max_inflight_requests": config.ensemble_scheduling.max_inflight_requests,
+        "model_warmup": backend == ENSEMBLE and config.model_warmup,
     }
     yield from (name for name, used in candidates.items() if used)
-    yield from (f"parameters.{name}" for name in sorted(config.parameters) if name != "intra_op_thread_count")
+    for item in accelerators.gpu_execution_accelerator:
+        if item.name not in ("cuda", "tensorrt"):
+            yield f"gpu_execution_accelerator.{item.name}"
+    for name in sorted(config.parameters):
+        # A Python model reads its own.
+        if name == "EXECUTION_ENV_PATH" if backend == PYTHON else name != "intra_op_thread_count":
+            yield f"parameters.{name}"
 
 
 def inside(folder: Path, relative: str, setting: str) -> Path:

@@ -42,6 +42,11 @@ class Upload:
                 raise RequestError(
                     f"Load parameter {brief(name)} must be config, or a file as in file:1/model.onnx."
                 )
+            if name.lower().endswith((".py", ".pyc")):
+                raise RequestError(
+                    f"A load request may not bring code, as {brief(name)} is. Put it in the repository.",
+                    Status.FORBIDDEN,
+                )
             files[match["path"]] = content
         config = text(parameters.get("config"), "The config parameter")
         return cls(model_config.parse_json(config.encode()), files)
@@ -50,15 +55,19 @@ class Upload:
         """A private folder to plan from, which the caller removes. All its files but labels are empty."""
         labels = {posixpath.normpath(output.label_filename) for output in self.config.output}
         folder = tempfile.TemporaryDirectory(prefix="tensorbind-upload-")
-        for relative, content in self.files.items():
-            path = Path(folder.name, relative)
-            path.parent.mkdir(exist_ok=True)
-            path.write_bytes(content if relative in labels else b"")
+        try:
+            for relative, content in self.files.items():
+                path = Path(folder.name, relative)
+                path.parent.mkdir(exist_ok=True)
+                path.write_bytes(content if relative in labels else b"")
+        except BaseException:
+            folder.cleanup()
+            raise
         return folder
 
     def in_memory(self, plan: Plan) -> Plan:
         """The plan with a copy of the uploaded model and its weights, which never reach the disk."""
-        if not self.files or not isinstance(plan.config.model, Path):
+        if not self.files or plan.backend != model_config.BACKEND or not isinstance(plan.config.model, Path):
             return plan
         model = plan.config.model.relative_to(plan.folder)
 

@@ -1,38 +1,44 @@
 """Checks a request against a model's interface, and makes it a job."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 
+from tensorbind.bounded import BoundedDict
 from tensorbind.config.base import brief
 from tensorbind.dtypes import Array
 from tensorbind.errors import suggestion
+from tensorbind.pool.feed import shape_of
 from tensorbind.serving.budget import Claim
 from tensorbind.serving.failures import RequestError
 from tensorbind.serving.interface import Interface, Port, reshaped
 from tensorbind.serving.protocol import tensors
 from tensorbind.serving.protocol.messages import InferRequest, RequestedOutput, SharedSpan, WireTensor
-from tensorbind.serving.protocol.pieces import Pieces, Scattered
+from tensorbind.serving.protocol.pieces import Pieces
 from tensorbind.serving.scheduling.job import Job
 from tensorbind.serving.settings import Limits
 from tensorbind.serving.shared_memory import Regions, Window
 from tensorbind.tensor import Tensor
 
-_LARGEST_COMPARED = 4096
-_ON_HOST = (np.ndarray, Scattered)
 _REMEMBERED_FORMS = 256
 
 _Form = tuple[tuple[str, tensors.Shape, str], ...]
 
 
 class Admission:
-    def __init__(self, interface: Interface, limits: Limits) -> None:
+    """`measure` tells which jobs may run together. Only `takes_bytes` admits BYTES that are no text."""
+
+    def __init__(
+        self, interface: Interface, limits: Limits, measure: Callable[[Job], None], *, takes_bytes: bool
+    ) -> None:
         self._interface = interface
         self._limits = limits
+        self._measure = measure
+        self._takes_bytes = takes_bytes
         # The checks of inputs that need no offsets and no reshaping depend on their form alone.
-        self._admitted: dict[_Form, tuple[Hashable, int, bool]] = {}
+        self._admitted = BoundedDict[_Form, tuple[Hashable, int, Hashable]](_REMEMBERED_FORMS)
         self._all_outputs = {
             binary: [RequestedOutput(name, binary) for name in interface.outputs] for binary in (False, True)
         }
@@ -41,26 +47,25 @@ class Admission:
         """The job for a request. Inputs in system shared memory are copied now, and others are not."""
         form = _plain_form(request)
         if form is not None and (known := self._admitted.get(form)):
-            shapes, rows, joinable = known
+            shapes, rows, key = known
             arrays: dict[str, Any] = {tensor.name: tensor.data for tensor in request.inputs}
             asked = self._outputs(request) if request.outputs else self._all_outputs[request.binary_outputs]
-            return Job(request, arrays, {}, asked, {}, shapes, rows, (), joinable)
+            return Job(arrays, {}, rows, key, request=request, outputs=asked, windows={}, shapes=shapes)
         job = self._checked_job(request, regions, claim)
         if (
             form is not None
             and not self._interface.is_ragged
             and job.shapes == tuple(each[:2] for each in form)
+            and (self._takes_bytes or all(datatype != "BYTES" for _, _, datatype in form))
         ):
-            if len(self._admitted) >= _REMEMBERED_FORMS:
-                self._admitted.clear()
-            self._admitted[form] = job.shapes, job.rows, job.joinable
+            self._admitted.put(form, (job.shapes, job.rows, job.key))
         return job
 
     def _checked_job(self, request: InferRequest, regions: Regions, claim: Claim) -> Job:
         interface = self._interface
         if request.bare_input is not None:
             request.inputs = [self._bare(request.bare_input)]
-        inputs: dict[str, Array | Scattered | Tensor] = {}
+        inputs: dict[str, Any] = {}
         for tensor in request.inputs:
             port = interface.inputs.get(tensor.name)
             if port is None:
@@ -70,9 +75,12 @@ class Admission:
                 raise RequestError(f"Input {tensor.name!r} is given twice. Send it once.")
             shape, data = _inner_shape(port, tensor), tensor.data
             if isinstance(data, SharedSpan):
-                inputs[tensor.name] = self._shared(port, shape, regions.window(tensor.name, data), claim)
-            else:
-                inputs[tensor.name] = data if shape is tensor.shape else data.reshape(shape)
+                data = self._shared(port, shape, regions.window(tensor.name, data), claim)
+            elif shape is not tensor.shape:
+                data = tensors.with_shape(data, shape)
+            if port.datatype == "BYTES" and not self._takes_bytes and not tensors.is_text(data):
+                raise RequestError(f"Input {port.name!r} is not UTF-8, which ONNX strings must be.")
+            inputs[tensor.name] = data
         if not inputs.keys() >= interface.required:
             missing = [name for name in interface.inputs if name in interface.required and name not in inputs]
             raise RequestError(f"The request lacks these inputs: {', '.join(map(repr, missing[:20]))}.")
@@ -80,11 +88,12 @@ class Admission:
         windows = {}
         if request.shares_memory:
             windows = {each.name: regions.window(each.name, each.span) for each in outputs if each.span}
-        job = Job(request, inputs, {}, outputs, windows, shapes=None, rows=1)
+        job = Job(inputs, {}, request=request, outputs=outputs, windows=windows)
         if interface.is_ragged:
-            self._measure_sequences(job)
+            self._find_offsets(job)
         else:
-            self._measure_rows(job)
+            self._count_rows(job)
+        self._measure(job)
         return job
 
     def _outputs(self, request: InferRequest) -> list[RequestedOutput]:
@@ -111,7 +120,7 @@ class Admission:
         name, datatype, pattern = ports[0].name, ports[0].datatype, ports[0].shape
         if datatype == "BYTES":
             shape = (1,) * (1 if pattern is None else len(pattern))
-            return WireTensor(name, datatype, shape, tensors.from_strings(name, shape, [bytes(raw)]))
+            return WireTensor(name, datatype, shape, tensors.from_strings(shape, [bytes(raw)]))
         pattern = (-1,) if pattern is None else pattern
         if pattern.count(-1) > 1 and pattern[0] < 0:
             pattern = (1, *pattern[1:])
@@ -134,72 +143,42 @@ class Admission:
         claim.add(window.span.size)
         return tensors.from_binary(port.name, port.datatype, shape, window.read())
 
-    def _measure_rows(self, job: Job) -> None:
-        inputs, most = job.inputs, self._interface.max_batch_size
-        shapes, counts, all_on_host = [], set(), True
-        for name, data in inputs.items():
-            all_on_host = all_on_host and isinstance(data, _ON_HOST)
-            shape = _shape(data)
-            shapes.append((name, shape))
-            counts.add(shape[0] if shape else None)
-        job.shapes = tuple(shapes)
-        rows = counts.pop() if len(counts) == 1 else None
-        if most and not (rows and rows <= most):
+    def _count_rows(self, job: Job) -> None:
+        shapes = tuple((name, shape_of(data)) for name, data in job.inputs.items())
+        if not any(isinstance(data, Tensor) for data in job.inputs.values()):
+            job.shapes = shapes
+        counts, most = {shape[0] if shape else 0 for _, shape in shapes}, self._interface.max_batch_size
+        rows = counts.pop() if len(counts) == 1 else 0
+        if most and shapes and not 0 < rows <= most:
             given = ", ".join(f"{name!r} {list(shape)}" for name, shape in shapes[:20])
             raise RequestError(
                 f"All inputs need the same number of rows, from 1 to max_batch_size, {most}, "
                 f"but they are {given}."
             )
-        if rows:
-            job.rows = rows
-            # An optional input may stand in for a weight, whose first axis is no row.
-            job.joinable = len(inputs) == len(self._interface.required) and all_on_host
+        job.rows = rows or 1
 
-    def _measure_sequences(self, job: Job) -> None:
+    def _find_offsets(self, job: Job) -> None:
         ports, inputs = self._interface.inputs, job.inputs
         for name in [name for name in inputs if ports[name].lod_of]:
-            job.lods[ports[name].lod_of] = np.asarray(inputs.pop(name))
+            data = inputs.pop(name)
+            job.lods[ports[name].lod_of] = np.asarray(
+                data.copy_to_cpu() if isinstance(data, Tensor) else data
+            )
         given = next(iter(job.lods.values()), None)
         for name, data in inputs.items():
             if ports[name].ragged:
-                length = (_shape(data) or (0,))[0]
+                length = (shape_of(data) or (0,))[0]
                 offsets = job.lods.setdefault(name, np.array([0, length]) if given is None else given)
                 if given is not None:
                     _check_offsets(name, offsets, length, self._limits)
                 job.rows = len(offsets) - 1
-        job.shapes = tuple((name, _shape(data)) for name, data in inputs.items())
-        job.shared = tuple(name for name in inputs if ports[name].shared)
-        job.joinable = all(_joins_as_sequences(job, name, on_host(data)) for name, data in inputs.items())
 
 
 def _plain_form(request: InferRequest) -> _Form | None:
-    """The name, shape and datatype of each input, if the request itself holds them all."""
-    if request.shares_memory or request.bare_input is not None:
+    """The name, shape and datatype of each input, if the request itself holds them all, on the host."""
+    if request.shares_memory or request.on_device or request.bare_input is not None:
         return None
     return tuple([(tensor.name, tensor.shape, tensor.datatype) for tensor in request.inputs])
-
-
-def on_host(data: Array | Scattered | Tensor) -> Array | Scattered:
-    """An input that is known to be in host memory. No copy."""
-    return data if isinstance(data, Scattered) else np.asarray(data)
-
-
-def _joins_as_sequences(job: Job, name: str, data: Array | Scattered) -> bool:
-    if name in job.shared:
-        return data.nbytes <= _LARGEST_COMPARED and not data.dtype.hasobject
-    return len(job.lods[name]) - 1 == job.rows if name in job.lods else data.shape[:1] == (job.rows,)
-
-
-def batch_key(job: Job) -> Hashable:
-    """Equal for joinable jobs whose inputs differ only in their rows."""
-    return frozenset(
-        (name, _shape(data), np.asarray(data).tobytes()) if name in job.shared else (name, _shape(data)[1:])
-        for name, data in job.inputs.items()
-    )
-
-
-def _shape(data: Array | Scattered | Tensor) -> tensors.Shape:
-    return data.shape if isinstance(data, _ON_HOST) else tuple(data.shape())
 
 
 def _inner_shape(port: Port, tensor: WireTensor) -> tensors.Shape:

@@ -4,11 +4,12 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from tensorbind.config.base import brief
 from tensorbind.serving.failures import RequestError, Status
 from tensorbind.serving.protocol.messages import SequenceStep
-from tensorbind.serving.scheduling.job import Job, State
+from tensorbind.serving.scheduling.job import Job
 
 
 @dataclass(slots=True)
@@ -21,7 +22,8 @@ class _Sequence:
     """Whether a start has succeeded, and no end since."""
     start_failed: bool = False
     """Whether the steps in hand follow a start that failed, and so have no state to continue."""
-    state: State | None = None
+    state: Any = None
+    state_bytes: int = 0
     expiry: asyncio.TimerHandle | None = None
 
 
@@ -52,7 +54,7 @@ class Sequences:
         return sequence is not None and sequence.open and not sequence.forgotten
 
     def submit(self, job: Job) -> None:
-        step = job.request.sequence
+        step = job.step = job.request.sequence
         if step is None:
             raise RequestError(
                 "The model keeps state, so each request needs a sequence_id, and the first sequence_start."
@@ -100,7 +102,7 @@ class Sequences:
 
     def _settled(self, sequence: _Sequence) -> None:
         job, step = sequence.steps.popleft()
-        growth = _size(job.state) - _size(sequence.state)
+        growth = job.state_bytes - sequence.state_bytes
         if not step.end and growth > 0 and self._bytes + growth > self._most_bytes:
             job.outcome = RequestError(
                 f"The step would take the model's sequences past max_state_bytes, {self._most_bytes:,}. "
@@ -109,7 +111,7 @@ class Sequences:
             )
         failed = isinstance(job.outcome, RequestError)
         if not failed:
-            self._keep(sequence, job.state)
+            self._keep(sequence, job.state, job.state_bytes)
             sequence.begun = not step.end
         sequence.start_failed = bool(sequence.steps) and (failed if step.start else sequence.start_failed)
         job.state = None
@@ -123,17 +125,13 @@ class Sequences:
             sequence.open = True
             sequence.expiry = job.future.get_loop().call_later(self._idle_seconds, self._drop, step.id)
 
-    def _keep(self, sequence: _Sequence, state: State | None) -> None:
-        self._bytes += _size(state) - _size(sequence.state)
-        sequence.state = state
+    def _keep(self, sequence: _Sequence, state: Any, size: int) -> None:
+        self._bytes += size - sequence.state_bytes
+        sequence.state, sequence.state_bytes = state, size
 
     def _drop(self, sequence_id: int | str) -> None:
         sequence = self._table.pop(sequence_id)
         if sequence.expiry:
             sequence.expiry.cancel()
-        self._keep(sequence, None)
+        self._keep(sequence, None, 0)
         self._on_end()
-
-
-def _size(state: State | None) -> int:
-    return 0 if state is None else sum(array.nbytes for array in state.values())
