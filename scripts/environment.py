@@ -16,7 +16,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 TORCH = "torch==2.13.0"
-FEATURES = ("paddle", "serve", "arrow")
+FEATURES = ("paddle", "serve", "arrow", "media")
 
 
 @dataclass(frozen=True)

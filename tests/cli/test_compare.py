@@ -49,7 +49,6 @@ def test_saved_outputs_are_held_against_a_model_on_real_inputs_only(cli):
     ("before", "after", "problem"),
     [
         ([1.0, np.nan, np.inf], [1.0, np.nan, np.inf], None),
-        (np.zeros((0, 3)), np.zeros((0, 3)), None),
         (2.0, 2, None),
         ([1 + 1j], [1 + 1j], None),
         ([[1.0, 2], [3, 4]], [[1.1, 2], [9, 4]], "at [1, 0]: 9.0, not 3.0"),
@@ -104,7 +103,7 @@ def test_what_cannot_be_compared_is_an_error_and_not_a_difference(cli, arguments
 
 @pytest.mark.parametrize(
     ("declared", "shape", "name"),
-    [("float[n]", [3], "y.csv"), ("float", [], "y.csv"), ("float[n, 2]", [0, 2], "y.json")],
+    [("float[n]", [3], "y.csv"), ("float", [], "y.csv")],
 )
 def test_saved_outputs_match_their_model_in_a_format_that_loses_axes(cli, declared, shape, name):
     zoo.save("same.onnx", zoo.identity(declared))

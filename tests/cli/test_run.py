@@ -78,7 +78,7 @@ def test_one_file_can_hold_every_input_and_only_picks_outputs(cli):
         ([], "No data for 'x' (float32 [batch, 4]). Give it with --input x=FILE."),
         (["-i", "X=a.npy"], "Did you mean 'x'?"),
         (["-i", "x=absent.npy"], "absent.npy: No such file"),
-        (["-i", "x=."], "Is a directory"),
+        (["-i", "x=."], "which this command reads"),
         (["-i", "x="], "names no file"),
         (["-i", "a.npy", "-i", "x=a.npy"], "given twice"),
         (["-i", "x=[[1, 2, 3]]"], "axis 1 has size 4, not 3"),

@@ -219,9 +219,13 @@ ARRAY_SUFFIXES = (".npy", ".npz", ".json", ".csv", ".pb")
 def array_file(data):
     """The first byte picks the format."""
     from tensorbind.tools.files import read_arrays
+    from tensorbind.tools.files.tables import Table
 
     with saved(data[1:], ARRAY_SUFFIXES[sum(data[:1]) % len(ARRAY_SUFFIXES)]) as path:
-        read_arrays(path)
+        if isinstance(table := read_arrays(path).get(None), Table):
+            with contextlib.suppress(TensorbindError):
+                table.strings(has_columns=len(data) % 2 == 0)
+            table.numbers(None, "Input 'x'")
 
 
 def array_seeds():

@@ -26,6 +26,11 @@ def test_a_malformed_shape_is_refused(text):
     ("declared", "shape"),
     [
         ("float[n, 3, h, w]", [1, 3, 224, 224]),
+        ("uint8[batch, height, width, 3]", [1, 224, 224, 3]),
+        ("float[1, ?, ?, 1]", [1, 224, 224, 1]),
+        ("uint8[?, ?, 3]", [224, 224, 3]),
+        ("float[n, height, width, channels]", [1, 224, 224, 3]),
+        ("float[n, frames, ?, ?, 3]", [1, 1, 224, 224, 3]),
         ("float[?, ?]", [1, 128]),
         ("float[2, ?, 8]", [2, 1, 8]),
         ("bool", []),
@@ -77,3 +82,20 @@ def test_sizes_are_tried_until_the_model_runs(needed, runs):
 def test_what_cannot_be_generated_is_explained(declared, shapes, message):
     with pytest.raises(tb.TensorbindError, match=message):
         generated(zoo.identity(declared), *shapes)
+
+
+def test_a_raw_frame_has_the_layout_of_the_config_and_every_level():
+    camera = {"dtype": "uint8", "layout": "HWC", "resize": True, "scale": 1 / 255}
+    with tb.create_predictor(tb.Config(zoo.identity("float[1, 3, 8, 8]"), inputs={"x": camera})) as predictor:
+        frame = sample_for(predictor, None, generate=True).values["x"]
+    assert (frame.shape, frame.min(), frame.max()) == ((224, 224, 3), 0, 255)
+
+
+def test_a_scalar_that_steers_an_if_is_asked_for_and_others_are_not():
+    model = zoo.parse("""(float[2] x, int64 sr, float gain) => (float[2] y) <int64 high = {16000}> {
+        is_high = Equal(sr, high)
+        y = If(is_high) <then_branch = a () => (float[2] t) { t = Mul(x, gain) },
+                         else_branch = b () => (float[2] e) { e = Neg(x) }> }""")
+    with pytest.raises(tb.TensorbindError, match=r"'sr' \(int64\) chooses a branch.*--input sr=NUMBER"):
+        generated(model)
+    assert generated(model, files=["sr=16000"]).generated == ("x", "gain")

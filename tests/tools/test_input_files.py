@@ -1,8 +1,12 @@
 """Input files as people really save them."""
 
 import json
+import os
 import pickle
+import threading
+import tracemalloc
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -68,6 +72,8 @@ def test_what_numpy_and_onnx_write(name, save):
         ("a.csv", '"1.5","-2","3","2.5E-01"\n"4","5","6.125","+7"\n'),
         ("a.csv", ",0,1,2,3\n0,1.5,-2,3,0.25\n1,4,5,6.125,7\n"),
         ("a.csv", ",a,b,c,d\nfirst,1.5,-2,3,0.25\nsecond,4,5,6.125,7\n"),
+        ("a.csv", "Sales, by region\n\na;b;c;d\n1,5;-2;3;0,25\n4;5;6,125;7\n"),
+        ("a.csv", "Report,,,\n,,,\na,b,c,d\n1.5,-2,3,0.25\n# Checked.\n\n4,5,6.125,7\n"),
         ("a.tsv", "1.5\t-2\t3\t0.25\n4\t5\t6.125\t7\n"),
     ],
 )
@@ -103,6 +109,15 @@ def test_what_editors_spreadsheets_and_pandas_write(name, content):
         ("a.csv", "NA,NA,NA,NA\n5,6,7,8\n", "line 1, column 1"),
         ("a.csv", "0,1,2,3\n1.5,2.0,3.0,4.0\n", "column numbers that pandas writes"),
         ("a.csv", "1,234;2;3;4\n", "decimals or thousands"),
+        ("a.csv", "5;1.200;1;1\n4;2.300;1;1\n6;17;1;1\n", "point in '1.200' may mark decimals or thousands"),
+        ("a.tsv", "5\t1.200\t1\t1\n6\t17\t1\t1\n", "decimals or thousands"),
+        ("a.csv", "1.250,5;2;3;4\n", "line 1, column 1: '1.250,5' has separators of thousands"),
+        ("a.csv", '1,2,3,4\n1,"1,250.5",3,4\n', "line 2, column 2: '1,250.5' has separators"),
+        ("a.csv", 'v\n1.5\n""\n3.5\n4\n', "line 3, column 1: '' is not a number"),
+        ("a.csv", "v\n1.5\n\n3.5\n4\n5\n", "line 3: the empty row may be spacing or missing values"),
+        ("a.csv", "1,2,3,4\n,,,\n5,6,7,8\n", "line 2: the empty row"),
+        ("a.csv", "a,b,c,d,e\n1,2,3,4,\n", "line 2: 4 values, but line 1 has 5"),
+        ("a.csv", "a,b\n1,5,2,5\n", "decimal commas or an index"),
         ("a.csv", "1.234;2,5;3;4\n", "has a point"),
         ("a.csv", "é,b,c,d\n1,2,3,4".encode("cp1252"), "Save it as UTF-8"),
     ],
@@ -175,6 +190,7 @@ def test_one_array_is_picked_from_a_file_by_name(tmp_path, monkeypatch):
     [
         (f"{2**62 + 1}\n7\n", "int64[n]", [], [2**62 + 1, 7]),
         ("1.000e+00 2.000e+00", "int64[n]", [], [1, 2]),
+        ('Report\n""\nv\n1.5\n2\n', "float[n]", [], [1.5, 2]),
         ("1\n2\n3\n", "float[n, 3]", [], [[1, 2, 3]]),
         ("16000\n", "int64", [], 16000),
         ("TRUE,false", "bool[1, 2]", [], [[True, False]]),
@@ -197,3 +213,88 @@ def test_a_table_takes_the_type_and_rank_of_the_input(content, declared, shapes,
 )
 def test_a_value_can_be_typed_in_place(literal, declared, expected):
     assert read(literal, declared).tolist() == expected
+
+
+def test_thousands_are_named_for_an_input_of_integers_too():
+    with pytest.raises(tb.TensorbindError, match="decimals or thousands"):
+        read(written("a.csv", "5;1.200\n6;17\n"), "int64[n, 2]")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "declared", "expected"),
+    [
+        (
+            "a.csv",
+            '"good, film"\n"two\nlines"\nplain\n""\n\n',
+            "string[n]",
+            ["good, film", "two\nlines", "plain", ""],
+        ),
+        ("a.csv", 'good, film\n6" nail\n', "string[n]", ["good, film", '6" nail']),
+        ("a.txt", '"Well," she said\n', "string[n]", ['"Well," she said']),
+        ("a.csv", 'a;"b;c"\n007;\n', "string[n, 2]", [["a", "b;c"], ["007", ""]]),
+    ],
+)
+def test_strings_follow_the_quotes_of_csv(name, content, declared, expected):
+    assert read(written(name, content), declared).tolist() == expected
+
+
+@pytest.mark.parametrize("content", ['"never closed\nb\n', '"Well," she said\n', '"a","b"\n'])
+def test_strings_that_are_no_csv_of_one_column_are_refused(content):
+    with pytest.raises(tb.TensorbindError, match=r"line \d: .* In a \.txt file"):
+        read(written("a.csv", content), "string[n]")
+
+
+WORDS = ["a, b", 'say "hi"', "=1+1", "'=quoted", "'tis", "", " é\r\n", "# no comment", "-1", "sep=;"]
+
+
+@pytest.mark.parametrize(
+    ("declared", "values"),
+    [
+        ("string[n]", np.array(WORDS)),
+        ("string[n, 2]", np.array(WORDS).reshape(-1, 2)),
+        ("float[n, 3]", np.float32([[np.nan, np.inf, -np.inf], [0.1, 1e-40, 3e38]])),
+        ("float[n, 2]", np.float32([[0, 1], [1.125, 2.375]])),
+        ("double[n]", np.array([1.234, np.nan, 17])),
+        ("int64[n, 2]", np.array([[0, 1], [-(2**63), 2**63 - 1]])),
+        ("uint64[n]", np.array([2**64 - 1], np.uint64)),
+        ("bool[n]", np.array([True, False])),
+    ],
+)
+def test_its_own_csv_is_read_back(declared, values):
+    run_model(tb.Config(zoo.identity(declared)), {"x": values}, output="out.csv")
+    assert_array_equal(read("out.csv", declared), values)
+    assert '"=' not in Path("out.csv").read_text("utf-8")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "row", "count"),
+    [("int64", "1,2,3,4\n", 250_000), ("float32", "1,", 500_000), ("float64", "1,5;2\n", 80_000)],
+)
+def test_reading_a_table_takes_under_five_times_its_size(dtype, row, count):
+    table = reading.read_arrays(written("a.csv", row * count))[None]
+    tracemalloc.start()
+    try:
+        values = table.numbers(tb.DataType.of(dtype), "x")
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert values.size % count == 0
+    assert values.nbytes <= peak < 5 * len(row) * count
+
+
+@pytest.mark.parametrize("start", [b"1,2,3,4\n", b"[[1,", b"\x93NUMPY"])
+def test_an_endless_pipe_is_refused_at_the_limit(start, monkeypatch):
+    monkeypatch.setattr(reading, "MAX_TEXT_BYTES", 1 << 20)
+    monkeypatch.setattr(reading, "MAX_PIPED_BYTES", 1 << 20)
+    os.mkfifo("pipe")
+
+    def write():
+        with suppress(BrokenPipeError), Path("pipe").open("wb", buffering=0) as pipe:
+            while True:
+                pipe.write(start * 1000)
+
+    writer = threading.Thread(target=write, daemon=True)
+    writer.start()
+    with pytest.raises(tb.TensorbindError, match="over the limit"):
+        read("pipe")
+    writer.join()

@@ -121,7 +121,8 @@ def test_int8_reaches_a_model_with_external_weights_and_chosen_outputs(tmp_path,
 
 
 def test_last_bit_noise_in_an_output_near_zero_is_no_error(tmp_path, monkeypatch):
-    faint, other = (zoo.linear(zoo.WEIGHTS * np.float32(scale)) for scale in (1e-8, 1.01e-8))
+    text = "(float[1, 4] x) => (float[1, 2] y, float[1, 4] z) { y = MatMul(x, w) z = Neg(x) }"
+    faint, other = (zoo.parse(text, w=zoo.WEIGHTS * np.float32(scale)) for scale in (1e-8, 1.01e-8))
     planned = [
         candidates.Candidate(name, lambda config: config.replace(model=other), lossy)
         for name, lossy in (("lossy", True), ("exact", False))

@@ -78,3 +78,9 @@ def renamed(model, name):
     for node in model.graph.node:
         node.input[:] = [name if one == old else one for one in node.input]
     return model
+
+
+def recurrent(weight):
+    """Its first step, from zeros, does not depend on `weight`."""
+    text = "(float[1, 4] x, float[1, 4] h) => (float[1, 4] hn) { a = Mul(h, w) b = Add(a, x) hn = Tanh(b) }"
+    return parse(text, w=np.float32(weight))

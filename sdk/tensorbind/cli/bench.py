@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tensorbind.cli.options import Device, InputFiles, Json, Lods, Model, Shapes, Threads
+from tensorbind.cli.options import Bgr, Device, InputFiles, Json, Lods, Model, Shapes, Threads
 from tensorbind.cli.output import progress, show, table
 from tensorbind.cli.wording import BUSY_MACHINE, counted, duration, number, workload
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-    from tensorbind.tools.bench import Benchmark
+    from tensorbind.tools.bench import Benchmark, Case
 
 _OPERATORS_SHOWN = 10
 
@@ -30,16 +30,18 @@ def bench(
     profile: Annotated[bool, typer.Option("--profile", help="List the costliest operators.")] = False,
     device: Device = None,
     threads: Threads = None,
+    bgr: Bgr = False,
     as_json: Json = False,
 ) -> None:
     """Measure latency and throughput beside plain session.run."""
-    from tensorbind.tools import Inputs, bench_model
+    from tensorbind.tools import bench_model
+    from tensorbind.tools.inputs.request import parse_options
     from tensorbind.tools.sources import config_of
 
     with progress("Loading the model") as step:
         result = bench_model(
             config_of(model, device=device, threads=threads),
-            Inputs.parse(inputs, shapes, lods),
+            parse_options(inputs, shapes, lods, bgr=bgr),
             seconds=seconds,
             clients=clients,
             profile=profile,
@@ -51,6 +53,14 @@ def bench(
 def _view(result: "Benchmark") -> Iterator["RenderableType"]:
     clients = counted(result.clients, "client")
     yield f"On {result.device}: {clients}, {counted(result.threads, 'thread')} each"
+    for index, case in enumerate(result.cases):
+        yield from [""] * (index > 0)
+        yield from _case_view(case)
+    if result.busy_machine:
+        yield BUSY_MACHINE
+
+
+def _case_view(result: "Case") -> Iterator["RenderableType"]:
     yield workload(result.shapes, result.generated)
     yield ""
     speeds = {"tensorbind": result.tensorbind, "session.run": result.session_run}
@@ -73,8 +83,6 @@ def _view(result: "Benchmark") -> Iterator["RenderableType"]:
         f"Through the handles: copy in {duration(phases.copy_in_ms)}, compute {duration(phases.compute_ms)}, "
         f"copy out {duration(phases.copy_out_ms)}"
     )
-    if result.busy_machine:
-        yield BUSY_MACHINE
     if result.operators is not None:
         yield ""
         yield table(

@@ -22,19 +22,23 @@ InputFiles = Annotated[
         "--input",
         "-i",
         metavar="NAME=FILE",
-        help="An input: a .npy, .npz, .json, .csv, .txt, .pb or .bin file, or a JSON value. Repeatable.",
+        help="An input: a .npy, .npz, .json, .csv, .txt, .pb or .bin file, a picture, a sound, a folder of "
+        "those, or a JSON value. Repeatable.",
     ),
 ]
 Shapes = Annotated[
     list[str] | None,
     typer.Option(
-        "--shape", metavar="NAME=AxBxC", help="An input's shape, or a named dimension's size. Repeatable."
+        "--shape",
+        metavar="NAME=AxBxC",
+        help="An input's shape, or a named dimension's size. Repeat a name for several shapes.",
     ),
 ]
 Lods = Annotated[
     list[str] | None,
     typer.Option("--lod", metavar="NAME=0,A,B", help="An input's sequence offsets. Repeat for inner levels."),
 ]
+Bgr = Annotated[bool, typer.Option("--bgr", help="Read pictures as BGR, as OpenCV does, and not as RGB.")]
 Only = Annotated[
     list[str] | None, typer.Option("--only", metavar="NAME", help="Use this output alone. Repeatable.")
 ]

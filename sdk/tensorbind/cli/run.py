@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tensorbind.cli.options import Device, InputFiles, Json, Lods, Model, Only, Shapes, Threads
+from tensorbind.cli.options import Bgr, Device, InputFiles, Json, Lods, Model, Only, Shapes, Threads
 from tensorbind.cli.output import progress, show, table
 from tensorbind.cli.wording import number
 
@@ -31,10 +31,12 @@ def run(
     random: Annotated[bool, typer.Option("--random", help="Generate the inputs that are not given.")] = False,
     device: Device = None,
     threads: Threads = None,
+    bgr: Bgr = False,
     as_json: Json = False,
 ) -> None:
-    """Run a model once on inputs from files."""
-    from tensorbind.tools import Inputs, run_model
+    """Run a model on inputs from files."""
+    from tensorbind.tools import run_model
+    from tensorbind.tools.inputs.request import parse_options
     from tensorbind.tools.overwriting import check_not_read
     from tensorbind.tools.sources import config_of
 
@@ -42,7 +44,7 @@ def run(
     with progress("Running the model"):
         result = run_model(
             config_of(model, device=device, threads=threads),
-            Inputs.parse(inputs, shapes, lods),
+            parse_options(inputs, shapes, lods, bgr=bgr),
             output=output,
             only=only or (),
             generate=random,

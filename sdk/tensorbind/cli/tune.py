@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tensorbind.cli.options import Device, InputFiles, Json, Lods, Model, Shapes
+from tensorbind.cli.options import Bgr, Device, InputFiles, Json, Lods, Model, Shapes
 from tensorbind.cli.output import plain, progress, show, styled, table
 from tensorbind.cli.wording import BUSY_MACHINE, duration, number, workload
 
@@ -47,10 +47,12 @@ def tune(
         ),
     ] = None,
     device: Device = None,
+    bgr: Bgr = False,
     as_json: Json = False,
 ) -> None:
     """Find and write the fastest Config that gives the same results."""
-    from tensorbind.tools import Inputs, tune_model
+    from tensorbind.tools import tune_model
+    from tensorbind.tools.inputs.request import parse_options
     from tensorbind.tools.overwriting import check_not_read
     from tensorbind.tools.sources import config_of
 
@@ -59,7 +61,7 @@ def tune(
         result = tune_model(
             config_of(model, device=device),
             output or f"{model.stem}.tuned.toml",
-            Inputs.parse(inputs, shapes, lods),
+            parse_options(inputs, shapes, lods, bgr=bgr),
             goal=goal.value,
             seconds=seconds,
             tolerance=tolerance,
@@ -72,7 +74,9 @@ def tune(
 
 def _view(result: "Tuning") -> Iterator["RenderableType"]:
     yield f"Tuned for {result.goal} on {result.device}"
-    yield workload(result.shapes, result.generated)
+    yield from (workload(case.shapes, result.generated) for case in result.cases)
+    if result.samples > 2:
+        yield f"Results checked over {result.samples:,} runs"
     yield ""
     yield table(
         ["Candidate", ">Speed", ">Error", "Result"],
@@ -90,12 +94,27 @@ def _view(result: "Tuning") -> Iterator["RenderableType"]:
         ),
     )
     yield ""
-    if result.default_rate and result.tuned_rate:
-        rates = result.default_rate, result.tuned_rate
-        before, after = (
-            duration(1000 / rate) if result.goal == "latency" else f"{number(rate)}/s" for rate in rates
+
+    def speed(rate: float) -> str:
+        return duration(1000 / rate) if result.goal == "latency" else f"{number(rate)}/s"
+
+    if len(result.cases) > 1:
+        yield table(
+            ["Inputs", ">Default", ">Tuned", ">Speed"],
+            (
+                [
+                    workload(case.shapes, ()).removeprefix("Inputs: "),
+                    *map(speed, (case.default_rate, case.tuned_rate)),
+                    f"{case.speedup:.2f}x",
+                ]
+                for case in result.cases
+            ),
         )
-        yield f"{result.speedup:.2f} times as fast as the default: from {before} to {after}."
+        yield ""
+    if result.default_rate and result.tuned_rate:
+        change = f": from {speed(result.default_rate)} to {speed(result.tuned_rate)}"
+        change = " on average" if result.cases[1:] else change
+        yield f"{result.speedup:.2f} times as fast as the default{change}."
     else:
         yield "Nothing beat the default by more than the noise, so the default stands."
     for trial in result.trials:

@@ -1,7 +1,9 @@
 """How far one array is from another."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -56,6 +58,25 @@ def difference(
         place = [int(index) for index in np.unravel_index(worst, shape)]
         problem = f"at {place}: {_text(actual[worst])}, not {_text(expected[worst])}"
     return Difference(name, not wrong.size, problem, wrong.size, expected.size, *errors)
+
+
+def merged(earlier: Difference, later: Difference) -> Difference:
+    """One output over the inputs of both: the sums, the worst errors, and the first problem."""
+
+    def both(field: str, pick: Callable[[list[Any]], Any]) -> Any:
+        values = [value for each in (earlier, later) if (value := getattr(each, field)) is not None]
+        return pick(values) if values else None
+
+    return Difference(
+        earlier.name,
+        earlier.match and later.match,
+        earlier.problem or later.problem,
+        both("mismatched", sum),
+        both("total", sum),
+        both("max_abs_error", max),
+        both("max_rel_error", max),
+        both("cosine", min),
+    )
 
 
 def scaled_error(expected: Array, actual: Array, least_scale: float = 0.0) -> float:

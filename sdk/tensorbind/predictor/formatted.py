@@ -19,13 +19,12 @@ from tensorbind.tensor.slot import Slot
 
 
 class FormattedInputSlot(InputSlot):
-    """Integers of another width have another full scale, so even a harmless conversion is refused."""
-
-    __slots__ = ("_layout", "_resized_axes")
+    __slots__ = ("_given", "_layout", "_resized_axes")
 
     def __init__(self, spec: TensorSpec, workspace: Workspace, home: Place, given: InputFormat) -> None:
         super().__init__(spec, workspace, home)
         self.labels = self._layout = "" if spec.ragged else given.layouts()[0]
+        self._given = given
         resizes = given.resize or given.letterbox
         self._resized_axes = [at for at, axis in enumerate(self._layout) if resizes and axis in "HW"]
 
@@ -72,15 +71,24 @@ class FormattedInputSlot(InputSlot):
             )
 
     def _check_type(self, dtype: DataType, shape: Shape) -> None:
-        if dtype is not self.dtype and not dtype.kind == self.element().kind == "float":
-            raise DataTypeError(
-                f"{self.subject} is declared as {self._declared()}, but the data is {dtype} of shape "
-                f"{list(shape)}. The model converts and scales it, so give the raw data, or change `dtype` "
-                "in the Config's inputs."
-            )
+        check_type(self.spec, self._given, dtype, shape)
 
     def _declared(self) -> str:
-        return " ".join(filter(None, (str(self.dtype), self._layout, self.spec.shape_text)))
+        return _declared(self.spec, self._given)
+
+
+def check_type(spec: TensorSpec, given: InputFormat, dtype: DataType, shape: Shape) -> None:
+    """Integers of another width have another full scale, so even a harmless conversion is refused."""
+    if spec.dtype and dtype is not spec.dtype and not dtype.kind == spec.dtype.kind == "float":
+        raise DataTypeError(
+            f"Input {spec.name!r} is declared as {_declared(spec, given)}, but the data is {dtype} of shape "
+            f"{list(shape)}. The model converts and scales it, so give the raw data, or change `dtype` "
+            "in the Config's inputs."
+        )
+
+
+def _declared(spec: TensorSpec, given: InputFormat) -> str:
+    return " ".join(filter(None, (str(spec.dtype), given.layouts()[0], spec.shape_text)))
 
 
 def _holds_python_integers(data: Any, array: Any) -> bool:

@@ -15,7 +15,7 @@ from tensorbind.pool import PredictorPool
 from tensorbind.predictor import Predictor, create_predictor
 from tensorbind.runtime.plain import plain_session
 from tensorbind.tools.clients import predicting, resetter
-from tensorbind.tools.inputs import InputsLike, Sample, sample_for
+from tensorbind.tools.inputs import InputsLike, Sample, one_of_each_shape, samples_for
 from tensorbind.tools.operators import OperatorCost, profile_operators
 from tensorbind.tools.sources import Source, config_of
 from tensorbind.tools.timing import Client, Turn, check_seconds, in_turns, machine_is_busy, take_turn
@@ -49,10 +49,9 @@ class Phases:
 
 
 @dataclass(frozen=True)
-class Benchmark:
-    device: str
-    threads: int
-    clients: int
+class Case:
+    """The figures for one set of shapes."""
+
     shapes: dict[str, list[int]]
     generated: tuple[str, ...]
     tensorbind: Speed
@@ -63,7 +62,17 @@ class Benchmark:
     """Why there is nothing to compare with."""
     phases: Phases
     operators: list[OperatorCost] | None
+
+
+@dataclass(frozen=True)
+class Benchmark(Case):
+    """Its own figures are those of the first of `cases`."""
+
+    device: str
+    threads: int
+    clients: int
     busy_machine: bool
+    cases: list[Case]
 
 
 def bench_model(
@@ -78,6 +87,7 @@ def bench_model(
     """Time `predict` and `session.run` in turns, for about `seconds` in all. Missing inputs are generated.
 
     `clients` call at the same time, each on its own member of a pool. None is the Config's pool size, or 1.
+    Inputs of several shapes share the time, and each shape gets its own figures.
     """
     check_seconds(seconds)
     busy = machine_is_busy(seconds / 10)
@@ -87,45 +97,52 @@ def bench_model(
         pool = loaded.enter_context(PredictorPool(config, size))
         members = [pool.retrieve(index) for index in range(size)]
         first = members[0]
-        sample = sample_for(first, inputs, generate=True)
+        samples = one_of_each_shape(first, samples_for(first, inputs, generate=True))
         config = config.replace(device=str(first.place()), threads=first.threads())
-        contenders = [[predicting(member, sample) for member in members]]
-        peer, no_peer = _session_run(config, first, sample)
-        contenders += [[peer] * size] if peer else []
+        session = None if config.ragged else plain_session(config)
+        share, timed = seconds / len(samples), []
+        for number, sample in enumerate(samples, 1):
+            on_step(f"Timing for {share:.3g} s" + f" ({number} of {len(samples)})" * (len(samples) > 1))
+            timed.append(_time(members, session, sample, share * (1 - _SHARE_FOR_PHASES)))
+        del session
 
-        on_step(f"Timing for {seconds:g} s")
-        for contender in contenders:
-            take_turn(contender, seconds * _SHARE_FOR_WARMING / len(contenders))
-        timed = seconds * (1 - _SHARE_FOR_PHASES - _SHARE_FOR_WARMING)
-        rounds = list(in_turns(contenders, timed, _ROUNDS))
-
-    phases = _phases(config, sample, seconds * _SHARE_FOR_PHASES)
-    if profile:
-        on_step("Profiling the operators")
+    cases = []
+    for sample, figures in zip(samples, timed, strict=True):
+        phases = _phases(config, sample, share * _SHARE_FOR_PHASES)
+        if profile:
+            on_step("Profiling the operators")
+        operators = profile_operators(config, sample, share / 4) if profile else None
+        cases.append(Case(sample.shapes(), sample.generated, *figures, phases, operators))
+    threads = pool.threads()
     return Benchmark(
-        device=config.device,
-        threads=pool.threads(),
-        clients=size,
-        shapes=sample.shapes(),
-        generated=sample.generated,
-        tensorbind=_speed([turns[0] for turns in rounds]),
-        session_run=_speed([turns[1] for turns in rounds]) if peer else None,
-        speedup=statistics.median(ours.rate / theirs.rate for ours, theirs in rounds) if peer else None,
-        no_session_run=no_peer,
-        phases=phases,
-        operators=profile_operators(config, sample, seconds / 4) if profile else None,
-        busy_machine=busy,
+        **vars(cases[0]), device=config.device, threads=threads, clients=size, busy_machine=busy, cases=cases
     )
 
 
-def _session_run(config: Config, predictor: Predictor, sample: Sample) -> tuple[Client | None, str | None]:
-    if config.ragged is not None:
+def _time(
+    members: Sequence[Predictor], session: Any, sample: Sample, seconds: float
+) -> tuple[Speed, Speed | None, float | None, str | None]:
+    peer, no_peer = _session_run(session, members[0], sample)
+    contenders = [[predicting(member, sample) for member in members]]
+    contenders += [[peer] * len(members)] if peer else []
+    for contender in contenders:
+        take_turn(contender, seconds * _SHARE_FOR_WARMING / len(contenders))
+    rounds = list(in_turns(contenders, seconds * (1 - _SHARE_FOR_WARMING), _ROUNDS))
+    ours = _speed([turns[0] for turns in rounds])
+    if not peer:
+        return ours, None, None, no_peer
+    speedup = statistics.median(own.rate / theirs.rate for own, theirs in rounds)
+    return ours, _speed([turns[1] for turns in rounds]), speedup, None
+
+
+def _session_run(session: Any, predictor: Predictor, sample: Sample) -> tuple[Client | None, str | None]:
+    if session is None:
         return None, "session.run cannot take packed sequences."
     feed: dict[str, Any] = dict(sample.values)
     if predictor.state_pairs():
         predictor.reset_state()
         feed = predictor.get_state() | feed
-    run = plain_session(config).run
+    run = session.run
     try:
         run(None, feed)
     except Exception as error:  # onnxruntime's errors share no base class.

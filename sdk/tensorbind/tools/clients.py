@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 
-import numpy as np
-
 from tensorbind.predictor import Predictor
 from tensorbind.tools.inputs import Sample
 from tensorbind.tools.timing import Client
@@ -17,12 +15,4 @@ def predicting(predictor: Predictor, sample: Sample) -> Client:
 
 def resetter(predictor: Predictor, sample: Sample) -> Callable[[], None] | None:
     """`reset_state` if a run changes the state's size, which would make every run slower than the last."""
-    if not predictor.state_pairs():
-        return None
-    predictor.reset_state()
-    before = predictor.get_state()
-    sample.run(predictor)
-    grows = any(
-        np.shape(value) != np.shape(before.get(name, ())) for name, value in predictor.get_state().items()
-    )
-    return predictor.reset_state if grows else None
+    return predictor.reset_state if sample.grows_state(predictor) else None

@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,15 @@ import numpy as np
 from tensorbind.config import Config
 from tensorbind.dtypes import Array, DataType
 from tensorbind.errors import ArgumentError
-from tensorbind.graph.comparison import Difference, difference
+from tensorbind.graph.comparison import Difference, difference, merged
 from tensorbind.predictor import Predictor, create_predictor
-from tensorbind.tools.files import flatten, is_array_file, read_arrays
+from tensorbind.tools.evidence import Evidence
+from tensorbind.tools.files import Loaded, flatten, is_array_file, read_arrays
 from tensorbind.tools.files.non_finite import restored
 from tensorbind.tools.files.reading import TABLE_SUFFIXES
 from tensorbind.tools.files.tables import Table
-from tensorbind.tools.inputs import Inputs, InputsLike, Sample, sample_for
-from tensorbind.tools.run import check_names, saved_outputs
+from tensorbind.tools.inputs import STEPS, Inputs, InputsLike, Sample, samples_for
+from tensorbind.tools.run import check_names, joined, saved_outputs
 from tensorbind.tools.sources import Source, config_of
 
 RTOL = 1e-4
@@ -32,7 +34,7 @@ _PART = re.compile(r"\.(\d+(\.keys|\.values)?|keys|values|lod\d+)$")
 
 @dataclass(frozen=True)
 class Comparison:
-    """`match` is whether every output is on both sides and within the tolerances."""
+    """`match` is whether every output is on both sides and within the tolerances, on some evidence."""
 
     match: bool
     reference: str
@@ -41,6 +43,11 @@ class Comparison:
     atol: float
     generated: tuple[str, ...]
     outputs: list[Difference]
+    """Each over all the samples."""
+    samples: int = 1
+    """How many sets of inputs, or steps, were run."""
+    inconclusive: str | None = None
+    """Why outputs that do not differ are still no match."""
 
 
 def compare_outputs(
@@ -56,7 +63,7 @@ def compare_outputs(
     """Run each side that is a model on the same inputs. A value may be off by `atol + rtol * |reference|`.
 
     One device is for both sides, and two are for one side each. Inputs that are not given are generated,
-    unless a side is a saved file.
+    unless a side is a saved file. A model with state runs for at least 16 steps.
     """
     for name, value in (("rtol", rtol), ("atol", atol)):
         if not 0 <= value < math.inf:
@@ -75,39 +82,115 @@ def compare_outputs(
         raise ArgumentError(
             f"{reference} is not a model, so it has no device. Name a second file to compare."
         )
-    if not any(isinstance(side, Config) for side in sides) and (devices or (inputs and inputs != Inputs())):
+    if not any(isinstance(side, Config) for side in sides) and (
+        devices or inputs not in (None, {}, Inputs(), [Inputs()])
+    ):
         raise ArgumentError(
             f"{reference} and {other} are both saved outputs, so no device or input would be used. "
             "Leave those out, or name a model."
         )
 
-    sample: Sample | None = None
-    results, labels = [], []
-    for source, side in zip(sources, sides, strict=True):
-        label = _label(source)
-        if isinstance(side, Config):
-            with create_predictor(side) as predictor:
-                sample = (
-                    _adapted(sample, predictor)
-                    if sample
-                    else sample_for(predictor, inputs, generate=all_models)
-                )
-                results.append(saved_outputs(predictor, sample))
-                label += f" on {predictor.place()}"
+    # A wide tolerance is the caller's choice, and makes no output less telling.
+    tally = _Tally(rtol, atol, only, Evidence(min(rtol, RTOL), min(atol, ATOL)))
+    with ExitStack() as loaded:
+        opened = [loaded.enter_context(create_predictor(s)) if isinstance(s, Config) else s for s in sides]
+        labels = [
+            _label(source) + (f" on {side.place()}" if isinstance(side, Predictor) else "")
+            for source, side in zip(sources, opened, strict=True)
+        ]
+        models = [side for side in opened if isinstance(side, Predictor)]
+        if all_models:
+            gap = _compare_models(tally, models[0], models[1], inputs)
         else:
-            results.append(side)
-        labels.append(label)
-
-    outputs = [
-        difference(
-            name, _shaped(expected, sources[0], actual), _shaped(actual, sources[1], expected), rtol, atol
-        )
-        for name, expected, actual in _paired(*results, only=only)
-    ]
-    if not outputs:
+            gap = _compare_saved(tally, sources, opened, inputs)
+    if not tally.outputs:
         raise ArgumentError(f"Neither {labels[0]} nor {labels[1]} has any output to compare.")
-    generated = sample.generated if sample else ()
-    return Comparison(all(one.match for one in outputs), labels[0], labels[1], rtol, atol, generated, outputs)
+    generated, outputs = tuple(tally.generated), list(tally.outputs.values())
+    match = tally.agrees() and gap is None
+    return Comparison(match, labels[0], labels[1], rtol, atol, generated, outputs, tally.samples or 1, gap)
+
+
+@dataclass
+class _Tally:
+    rtol: float
+    atol: float
+    only: Sequence[str]
+    evidence: Evidence
+    outputs: dict[str, Difference] = field(default_factory=dict)
+    generated: dict[str, None] = field(default_factory=dict)
+    samples: int = 0
+
+    def add(self, name: str, expected: Array | None, actual: Array | None, origin: str = "") -> None:
+        found = difference(name, expected, actual, self.rtol, self.atol)
+        if origin and found.problem:
+            found = replace(found, problem=f"{origin}: {found.problem}")
+        self.outputs[name] = merged(self.outputs[name], found) if name in self.outputs else found
+
+    def run(self, predictor: Predictor, sample: Sample) -> dict[str, Array]:
+        """The outputs of the side that the evidence is taken from."""
+        results = saved_outputs(predictor, sample)
+        self.evidence.add(self._chosen(results))
+        self.generated |= dict.fromkeys(sample.generated)
+        self.samples += 1
+        return results
+
+    def agrees(self) -> bool:
+        return all(one.match for one in self.outputs.values())
+
+    def gap(self, predictor: Predictor, sample: Sample, check: Callable[[Sample], object]) -> str | None:
+        def run(variation: Sample) -> dict[str, Array]:
+            return self._chosen(saved_outputs(predictor, variation))
+
+        return self.evidence.gap(predictor, sample, run, check) if self.agrees() else None
+
+    def _chosen(self, results: dict[str, Array]) -> dict[str, Array]:
+        chosen = {
+            name: array for name, array in results.items() if {name, _PART.sub("", name)} & {*self.only}
+        }
+        return chosen or results
+
+
+def _compare_models(tally: _Tally, reference: Predictor, other: Predictor, inputs: InputsLike) -> str | None:
+    def check(sample: Sample) -> None:
+        results = tally.run(reference, sample), saved_outputs(other, _adapted(sample, other))
+        for name, expected, actual in _paired(*results, only=tally.only):
+            tally.add(name, expected, actual, sample.origin)
+
+    steps, first = STEPS if reference.state_pairs() or other.state_pairs() else 1, None
+    for sample in samples_for(reference, inputs, generate=True, steps=steps):
+        first = first or sample
+        check(sample)
+    return tally.gap(reference, first, check) if first else None
+
+
+def _compare_saved(
+    tally: _Tally, sources: Sequence[Source], sides: Sequence[Predictor | Loaded], inputs: InputsLike
+) -> str | None:
+    model = next((side for side in sides if isinstance(side, Predictor)), None)
+    first, computed = None, []
+    for sample in samples_for(model, inputs, generate=False) if model else ():
+        first = first or sample
+        computed += [tally.run(model, sample)] if model else []
+    results = joined(computed) if computed else {}
+    chosen = [array for name, array in results.items() if not tally.only or name in tally.only]
+    arrays = [
+        results if isinstance(side, Predictor) else _arrays(side, source, chosen[0] if chosen else None)
+        for side, source in zip(sides, sources, strict=True)
+    ]
+    pairs = _paired(*arrays, only=tally.only)
+    for name, expected, actual in pairs:
+        tally.add(name, _shaped(expected, sources[0], actual), _shaped(actual, sources[1], expected))
+    if not tally.agrees():
+        return None
+    if model is None or first is None:
+        tally.evidence.add({name: expected for name, expected, _ in pairs if expected is not None})
+        return tally.evidence.gap_in_files()
+    if model.state_pairs() and len(computed) == 1:
+        return (
+            "the saved outputs are of one step, in which no state is carried. "
+            "Save those of a stream with `tensorbind run`."
+        )
+    return tally.gap(model, first, lambda _: None)  # A file has no outputs for other inputs.
 
 
 def _adapted(sample: Sample, predictor: Predictor) -> Sample:
@@ -123,7 +206,7 @@ def _adapted(sample: Sample, predictor: Predictor) -> Sample:
         if wanted is not None and wanted.kind == DataType.of(value.dtype).kind == "float":
             with np.errstate(over="ignore"):
                 values[name] = value.astype(wanted.dtype, copy=False)
-    return Sample(values, lods, sample.generated)
+    return replace(sample, values=values, lods=lods)
 
 
 def _label(source: Source) -> str:
@@ -132,10 +215,15 @@ def _label(source: Source) -> str:
     return str(source)
 
 
-def _open(source: Source, device: str | None) -> Config | dict[str, Array]:
+def _open(source: Source, device: str | None) -> Config | Loaded:
     if isinstance(source, Config) or not is_array_file(Path(source)) or _is_json_config(Path(source)):
         return config_of(source, device=device)
-    return flatten({name or "": _as_array(value, source) for name, value in read_arrays(source).items()})
+    return read_arrays(source)
+
+
+def _arrays(loaded: Loaded, source: Source, like: Array | None) -> dict[str, Array]:
+    """`like` is the model's output, which tells whether a table holds strings."""
+    return flatten({name or "": _as_array(value, source, like) for name, value in loaded.items()})
 
 
 def _is_json_config(path: Path) -> bool:
@@ -146,13 +234,16 @@ def _is_json_config(path: Path) -> bool:
         return _MODEL_SETTING.search(file.read(1 << 20).replace(b"\0", b"")) is not None
 
 
-def _as_array(value: Any, source: Source) -> Array:
+def _as_array(value: Any, source: Source, like: Array | None) -> Array:
+    if isinstance(value, Table):
+        if like is None or like.dtype.kind != "U":
+            return value.numbers(None, str(source))
+        strings = np.array(value.strings(has_columns=like.ndim == 2 and like.shape[1] > 1), str)
+        return strings.reshape(len(strings), -1)
     if isinstance(value, bytes):
         raise ArgumentError(f"{source} holds raw bytes of no stated type. Save the outputs as .npy or .npz.")
     try:
-        array = np.asarray(value.numbers() if isinstance(value, Table) else restored(value))
-    except ArgumentError:
-        raise
+        array = np.asarray(restored(value))
     except ValueError:
         array = np.empty(0, object)
     if array.dtype.kind not in "biufcUS":

@@ -1,6 +1,7 @@
 """Keeps a command from writing over what it reads."""
 
 import os.path
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from tensorbind.config import Config
 from tensorbind.errors import ArgumentError, TensorbindError
 from tensorbind.runtime import model_version
 from tensorbind.tools.inputs import Inputs, InputsLike
+from tensorbind.tools.inputs.request import files_in
 from tensorbind.tools.sources import Source, config_of
 
 
@@ -18,9 +20,13 @@ def check_not_read(output: Path | None, source: Source, inputs: InputsLike = Non
     read: list[str | os.PathLike[str]] = [] if isinstance(source, Config) else [source]
     with suppress(TensorbindError):  # The load will say what is wrong.
         read += model_version.files(config_of(source))
-    for text in inputs.files if isinstance(inputs, Inputs) else ():
+    requests = inputs if isinstance(inputs, Sequence) else [inputs]
+    for text in (text for each in requests if isinstance(each, Inputs) for text in each.files):
         # Names and paths may both hold "=", so the path may start after any of them.
         read += [text, *(text[at + 1 :] for at, mark in enumerate(text) if mark == "=")]
+    for folder in list(filter(os.path.isdir, map(os.path.expanduser, read))):
+        with suppress(TensorbindError):
+            read += files_in(Path(folder))
     for path in read:
         if _same_file(output, path):
             raise ArgumentError(

@@ -1,4 +1,4 @@
-"""Run a model once."""
+"""Run a model, and save its outputs."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -12,7 +12,7 @@ from tensorbind.dtypes import Array, DataType
 from tensorbind.errors import UnknownNameError, suggestion
 from tensorbind.predictor import Predictor, create_predictor
 from tensorbind.tools.files import check_destination, flatten, write_arrays
-from tensorbind.tools.inputs import InputsLike, Sample, sample_for
+from tensorbind.tools.inputs import InputsLike, Sample, samples_for
 from tensorbind.tools.overwriting import check_not_read
 from tensorbind.tools.sources import Source, config_of
 
@@ -54,19 +54,22 @@ def run_model(
     only: Sequence[str] = (),
     generate: bool = False,
 ) -> RunResult:
-    """Run once, and save the outputs (or `only` some) to `output`. `generate` makes up missing inputs."""
+    """Run once for each sample, and save the outputs (or `only` some). `generate` makes up missing inputs."""
     path = None if output is None else Path(output)
     if path is not None:
         check_destination(path)
         check_not_read(path, source, inputs)
     with create_predictor(config_of(source)) as predictor:
         check_names(only, predictor.get_output_names())
-        sample = sample_for(predictor, inputs, generate=generate)
-        arrays = saved_outputs(predictor, sample, only)
+        results, generated = [], dict[str, None]()
+        for sample in samples_for(predictor, inputs, generate=generate):
+            results.append(saved_outputs(predictor, sample, only))
+            generated |= dict.fromkeys(sample.generated)
+        arrays = joined(results)
         device = str(predictor.place())
     if path is not None:
         write_arrays(path, arrays)
-    return RunResult(device, sample.generated, arrays, path)
+    return RunResult(device, tuple(generated), arrays, path)
 
 
 def saved_outputs(predictor: Predictor, sample: Sample, only: Sequence[str] = ()) -> dict[str, Array]:
@@ -77,6 +80,20 @@ def saved_outputs(predictor: Predictor, sample: Sample, only: Sequence[str] = ()
             for level, offsets in enumerate(predictor.get_output_handle(name).lod()):
                 outputs[f"{name}.lod{level}"] = np.array(offsets, np.int64)
     return flatten(outputs)
+
+
+def joined(results: Sequence[dict[str, Array]]) -> dict[str, Array]:
+    """The outputs of several runs: copied along a new first axis, or `name.0`, ... where shapes differ."""
+    if len(results) == 1:
+        return results[0]
+    arrays = {}
+    for name in dict.fromkeys(name for result in results for name in result):
+        found = {index: result[name] for index, result in enumerate(results) if name in result}
+        if len(found) == len(results) and len({array.shape for array in found.values()}) == 1:
+            arrays[name] = np.stack(list(found.values()))
+        else:
+            arrays |= {f"{name}.{index}": array for index, array in found.items()}
+    return arrays
 
 
 def check_names(wanted: Iterable[str], outputs: Sequence[str]) -> None:

@@ -1,10 +1,11 @@
-"""Reads a file of arrays. NumPy's formats are known by their content, and the others by their suffix."""
+"""Reads a file of arrays. A format with a signature is known by it, and any other by its suffix."""
 
-import io
 import json
 import os
 import sys
+import tempfile
 import zipfile
+from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
@@ -12,26 +13,26 @@ import numpy as np
 
 from tensorbind.dtypes import Array
 from tensorbind.errors import ArgumentError
-from tensorbind.tools.files.tables import read_table
+from tensorbind.tools.files.media import PICTURE_SUFFIXES, SOUND_SUFFIXES, media_type
+from tensorbind.tools.files.stored import Stored
+from tensorbind.tools.files.tables import MAX_TEXT_BYTES, Table
 
 Loaded: TypeAlias = dict[str | None, Any]
 """Values by name. A format that stores no name gives one value under None."""
 
-MAX_TEXT_BYTES = 256 << 20
+MAX_PIPED_BYTES = 8 << 30
 MAX_UNPACKED_BYTES = 64 << 30
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 _RAW = (".bin", ".raw")
 _SUFFIXES = (".npy", ".npz", ".json", ".pb", *TABLE_SUFFIXES, *_RAW)
+_HEAD = 32
 _NPY = b"\x93NUMPY"
 _ZIP = (b"PK\x03\x04", b"PK\x05\x06")
 _SAVE = "Save the array with numpy.save."
-_PICTURE = f"is a picture. Resize and normalise it as the model expects. {_SAVE}"
 _PICKLE = f"is a pickle, which can run code and is never read. {_SAVE}"
 _FOREIGN = {
     **{bytes([0x80, protocol]): _PICKLE for protocol in range(2, 6)},
-    b"\x89PNG": _PICTURE,
-    b"\xff\xd8\xff": _PICTURE,
     b"\x1f\x8b": "is compressed with gzip. Unpack it first.",
     b"version https://git-lfs": "is a Git LFS pointer, not the data. Run: git lfs pull",
 }
@@ -42,18 +43,25 @@ def is_array_file(path: Path) -> bool:
     return path.suffix.lower() in _SUFFIXES
 
 
-def read_arrays(path: str | os.PathLike[str]) -> Loaded:
-    """The content of a .npy, .npz, .json, .csv, .tsv, .txt, .pb, .bin or .raw file; "-" is standard input.
+def is_input_file(path: Path) -> bool:
+    return path.suffix.lower() in (*_SUFFIXES, *PICTURE_SUFFIXES, *SOUND_SUFFIXES)
 
-    The caller owns the result. JSON gives Python values, a table gives a `Table`, and a raw file gives
-    bytes, because only the model knows their element type.
+
+def read_arrays(path: str | os.PathLike[str]) -> Loaded:
+    """The content of a file of arrays, a table, a picture or a sound. "-" is standard input.
+
+    The caller owns the result. JSON gives Python values, a raw file gives bytes, and the last three give a
+    `Stored`, because only the model knows their element type.
     """
     path = Path(path)
+    suffix, subject = path.suffix.lower(), "Standard input" if str(path) == "-" else str(path)
     try:
-        if str(path) == "-":
-            return _read(io.BytesIO(sys.stdin.buffer.read()), "", "Standard input")
-        with path.open("rb") as file:
-            return _read(file if file.seekable() else io.BytesIO(file.read()), path.suffix.lower(), str(path))
+        with ExitStack() as unless_stored:
+            file = unless_stored.enter_context(_seekable(path, subject))
+            loaded = _read(file, suffix, subject)
+            if isinstance(loaded.get(None), Stored):
+                unless_stored.pop_all()
+            return loaded
     except OSError as error:
         raise ArgumentError(f"Cannot read {path}: {error.strerror or error}.") from None
 
@@ -77,8 +85,41 @@ def parse_json(text: str | bytes, subject: str) -> Any:
         raise ArgumentError(f"{subject} is not valid JSON: {error}.") from None
 
 
+def _seekable(path: Path, subject: str) -> IO[bytes]:
+    if str(path) == "-":
+        return _drained(sys.stdin.buffer, "", subject)
+    if path.is_file():
+        return path.open("rb")
+    with path.open("rb") as pipe:
+        return _drained(pipe, path.suffix.lower(), subject)
+
+
+def _drained(pipe: IO[bytes], suffix: str, subject: str) -> IO[bytes]:
+    """A temporary file with all that a pipe gives. An endless one is refused at the limit for its format."""
+    with ExitStack() as unless_whole:
+        file, piece = unless_whole.enter_context(tempfile.TemporaryFile()), pipe.read(_HEAD)
+        is_binary = piece.startswith((_NPY, *_ZIP)) or suffix in (".pb", *_RAW) or media_type(piece, suffix)
+        while piece:
+            file.write(piece)
+            if not is_binary:
+                _check_text_size(file.tell(), subject)
+            elif file.tell() > MAX_PIPED_BYTES:
+                raise ArgumentError(
+                    f"{subject} is over the limit of {MAX_PIPED_BYTES >> 30} GiB for a pipe. Name a file."
+                )
+            piece = pipe.read(1 << 16)
+        unless_whole.pop_all()
+    file.seek(0)
+    return file
+
+
+def _check_text_size(size: int, subject: str) -> None:
+    if size > MAX_TEXT_BYTES:
+        raise ArgumentError(f"{subject} is over the limit of {MAX_TEXT_BYTES >> 20} MiB for text. {_SAVE}")
+
+
 def _read(file: IO[bytes], suffix: str, subject: str) -> Loaded:
-    head = file.read(32)
+    head, size = file.read(_HEAD), file.seek(0, os.SEEK_END)
     file.seek(0)
     if head.startswith(_NPY):
         return {None: _npy(file, subject)}
@@ -91,19 +132,22 @@ def _read(file: IO[bytes], suffix: str, subject: str) -> Loaded:
     for magic, verdict in _FOREIGN.items():
         if head.startswith(magic):
             raise ArgumentError(f"{subject} {verdict}")
+    if kind := media_type(head, suffix):
+        return {None: kind(file, subject, suffix)}
     if suffix == ".pb":
         return {None: _tensor_proto(file.read(), subject)}
     if suffix in (".npy", ".npz"):
         raise ArgumentError(f"{subject} is not a NumPy file: it starts with {head[:16]!r}. {_SAVE}")
     if suffix not in ("", ".json", *TABLE_SUFFIXES):
-        raise ArgumentError(f"{subject} is in no format that can be read. Use one of {', '.join(_SUFFIXES)}.")
-    text = file.read(MAX_TEXT_BYTES + 1)
-    if len(text) > MAX_TEXT_BYTES:
-        raise ArgumentError(f"{subject} is over the limit of {MAX_TEXT_BYTES >> 20} MiB for text. {_SAVE}")
+        raise ArgumentError(
+            f"{subject} is in no format that can be read. Use a picture, a sound or one of "
+            f"{', '.join(_SUFFIXES)}."
+        )
+    _check_text_size(size, subject)
     if suffix == ".json" or (not suffix and head.lstrip().startswith((b"[", b"{"))):
-        value = parse_json(text, subject)
+        value = parse_json(file.read(size), subject)
         return dict(value) if isinstance(value, dict) else {None: value}
-    return {None: read_table(text, subject)}
+    return {None: Table(file, subject, suffix)}
 
 
 def _npy(file: IO[bytes], subject: str) -> Array:

@@ -13,6 +13,7 @@ from tensorbind.cache import replacing
 from tensorbind.dtypes import Array, DataType
 from tensorbind.errors import ArgumentError
 from tensorbind.tools.files.non_finite import spelled_out
+from tensorbind.tools.files.tables import escaped
 
 _SUFFIXES = (".npz", ".npy", ".json", ".csv")
 
@@ -85,7 +86,11 @@ def _csv(path: Path, arrays: Mapping[str, Array]) -> None:
             f"A .csv file holds two axes, but {name!r} has shape {list(array.shape)}. Use .npz."
         )
     with path.open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file).writerows((array if array.ndim == 2 else array.reshape(-1, 1)).tolist())
+        rows = (array if array.ndim == 2 else array.reshape(-1, 1)).tolist()
+        if array.dtype.kind == "U":
+            csv.writer(file, quoting=csv.QUOTE_ALL).writerows(map(escaped, row) for row in rows)
+        else:
+            csv.writer(file).writerows(rows)
 
 
 def _are_like_maps(value: object) -> bool:

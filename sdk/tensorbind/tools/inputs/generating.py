@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from tensorbind.dtypes import Array, DataType
-from tensorbind.errors import ArgumentError, RunCancelledError, RunError, ShapeError
-from tensorbind.graph.inputs import guess_shapes, random_values
+from tensorbind.errors import ArgumentError, NotReadyError, RunCancelledError, RunError, ShapeError
+from tensorbind.graph.inputs import guess_shapes, is_mask, picture_layout, random_values
 from tensorbind.graph.specs import TensorSpec, named_sizes
 from tensorbind.predictor import Predictor
+from tensorbind.predictor.predictor import session_of
+from tensorbind.tools.inputs.request import Request
 from tensorbind.tools.inputs.sample import Sample
 
 MAX_BYTES = 8 << 30
@@ -23,14 +26,22 @@ _Shapes = dict[str, list[int]]
 
 
 def complete(
-    predictor: Predictor,
-    given: Sample,
-    missing: Sequence[TensorSpec],
-    shapes: _Shapes,
-    sizes: Mapping[str, int],
-    seed: int,
+    predictor: Predictor, request: Request, given: Sample, index: int, *, generate: bool, steer: bool
 ) -> Sample:
-    """`given` with seeded values for `missing`. Sizes that nothing settles are tried until a run succeeds."""
+    """`given` with seeded values for what it lacks. Open sizes are tried until a run from no state works."""
+    shapes = request.shapes
+    missing = [
+        spec
+        for name, spec in request.specs.items()
+        if name not in given.values and (not spec.optional or name in shapes or name in given.lods)
+    ]
+    if not missing:
+        return given
+    if not generate:
+        listed = ", ".join(f"{spec.name!r} ({spec.dtype or spec.kind} {spec.shape_text})" for spec in missing)
+        raise NotReadyError(f"No data for {listed}. Give it with --input {missing[0].name}=FILE.")
+    if not steer and not index:
+        _refuse_steering(predictor, missing)
     for spec in missing:
         if spec.kind != "tensor" or spec.dtype is None:
             raise ArgumentError(
@@ -45,17 +56,23 @@ def complete(
     shapes = {
         name: [lod[-1][-1]] for name, lod in given.lods.items() if lod[-1] and _is_flat(name, missing)
     } | shapes
-    known = named_sizes(predictor.input_specs(), shapes | given.shapes()) | dict(sizes)
+    known = named_sizes(predictor.input_specs(), shapes | given.shapes()) | request.sizes
+    layouts = {name: declared.layouts()[0] for name, declared in request.formats.items()}
+    raw = {name for name, declared in request.formats.items() if declared.scale != (1,) or layouts[name]}
+    # A mask is often as long as the given tokens, under another name.
+    lengths = [shape[1] for shape in given.shapes().values() if len(shape) == 2]
     # CUDA kernels do not report an index that is out of range, so there the limit cannot be found by trying.
     can_probe = not predictor.place().is_cuda and any(
         spec.dtype and spec.dtype.kind == "int" for spec in missing
     )
 
     failures: list[tuple[_Shapes, Exception]] = []
-    for guess in _guesses(missing, shapes, known):
+    for guess in _guesses(missing, shapes, known, layouts, lengths):
         for limit in _INTEGER_LIMITS if can_probe else _INTEGER_LIMITS[-1:]:
-            random = np.random.default_rng(seed)
-            values = {spec.name: _draw(spec, guess[spec.name], limit, random) for spec in missing}
+            random = np.random.default_rng([request.seed, index] if index else request.seed)
+            values = {
+                spec.name: _draw(spec, guess[spec.name], limit, random, spec.name in raw) for spec in missing
+            }
             whole = {spec.name: [[0, guess[spec.name][0]]] for spec in missing if spec.ragged}
             sample = Sample(given.values | values, whole | given.lods, tuple(values))
             try:
@@ -65,7 +82,7 @@ def complete(
             except RunError as error:
                 failures.append((guess, error))
             else:
-                return sample
+                return replace(sample, origin=given.origin)
     first, reason = failures[0]
     listed = ", ".join(f"{name!r} {shape}" for name, shape in first.items())
     raise RunError(
@@ -78,23 +95,56 @@ def _is_flat(name: str, specs: Sequence[TensorSpec]) -> bool:
     return any(spec.name == name and len(spec.shape or ()) == 1 for spec in specs)
 
 
-def _guesses(missing: Sequence[TensorSpec], shapes: _Shapes, known: Mapping[str, int]) -> Iterator[_Shapes]:
-    has_pictures = any(len(spec.shape or ()) == 4 for spec in missing)
+def _refuse_steering(predictor: Predictor, missing: Sequence[TensorSpec]) -> None:
+    """A random value would choose a branch, and so a model, that the user may never run."""
+    scalars = [spec for spec in missing if spec.shape is not None and all(dim == 1 for dim in spec.shape)]
+    if not scalars or (graph := session_of(predictor).graph) is None:
+        return
+    from tensorbind.graph.analysis.steering import steering_inputs  # It imports onnx, which is slow.
+
+    steering = steering_inputs(graph)
+    for spec in scalars:
+        if spec.name in steering:
+            rank, value = len(spec.shape or ()), "true" if spec.dtype is DataType.BOOL else "NUMBER"
+            raise NotReadyError(
+                f"Input {spec.name!r} ({spec.dtype}) chooses a branch of the model, so it is not generated. "
+                f"Give it, as in --input {spec.name}={'[' * rank}{value}{']' * rank}."
+            )
+
+
+def _guesses(
+    missing: Sequence[TensorSpec],
+    shapes: _Shapes,
+    known: Mapping[str, int],
+    layouts: Mapping[str, str],
+    lengths: Sequence[int],
+) -> Iterator[_Shapes]:
+    has_pictures = any(
+        len(spec.shape or ()) == 4 or "H" in (layouts.get(spec.name) or picture_layout(spec))
+        for spec in missing
+    )
+    first = lengths if any(is_mask(spec.name) for spec in missing) and not has_pictures else ()
     seen = []
     for last_axes in (2, 1):
-        for size in _PICTURE_SIZES if has_pictures else _OTHER_SIZES:
-            guessed = guess_shapes(missing, known, size, last_axes=last_axes)
-            guess = {name: shapes.get(name, list(shape)) for name, shape in guessed.items()}
-            if guess not in seen:
-                seen.append(guess)
-                yield guess
+        for size in (*first, *(_PICTURE_SIZES if has_pictures else _OTHER_SIZES)):
+            for channels in (3, 1):
+                guessed = guess_shapes(
+                    missing, known, size, last_axes=last_axes, channels=channels, layouts=layouts
+                )
+                guess = {name: shapes.get(name, list(shape)) for name, shape in guessed.items()}
+                if guess not in seen:
+                    seen.append(guess)
+                    yield guess
 
 
-def _draw(spec: TensorSpec, shape: list[int], limit: int, random: np.random.Generator) -> Array:
+def _draw(spec: TensorSpec, shape: list[int], limit: int, random: np.random.Generator, is_raw: bool) -> Array:
     dtype = spec.dtype or DataType.FLOAT32
     if math.prod(max(size, 1) for size in shape) * dtype.itemsize > MAX_BYTES:
         raise ShapeError(
             f"Input {spec.name!r} of shape {shape} is over the limit of {MAX_BYTES >> 30} GiB for generated "
             "data. Give a smaller --shape, or a file with --input."
         )
+    if is_raw and dtype.kind == "int" and dtype.bits <= 16:  # Pixels or samples, which the model scales.
+        levels = np.iinfo(dtype.dtype)
+        return np.asarray(random.integers(levels.min, levels.max, shape, dtype.dtype, endpoint=True))
     return random_values(spec, shape, random, limit=limit)

@@ -1,10 +1,13 @@
 """One set of inputs, ready to run."""
 
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from tensorbind.errors import TensorbindError
 from tensorbind.predictor import Predictor
 from tensorbind.tensor import Tensor
 
@@ -16,6 +19,10 @@ class Sample:
     values: dict[str, Any]
     lods: dict[str, list[list[int]]]
     generated: tuple[str, ...] = ()
+    follows: bool = False
+    """Whether it takes the state that the sample before it left."""
+    origin: str = ""
+    """Which of several it is, such as a file's name."""
 
     def shapes(self) -> dict[str, list[int]]:
         return {
@@ -32,7 +39,32 @@ class Sample:
         return feed
 
     def run(self, predictor: Predictor) -> dict[str, Any]:
-        """The outputs of one run from a fresh state. The caller owns them. Blocks."""
-        if predictor.state_pairs():
+        """The outputs of one run, from a fresh state unless it `follows`. The caller owns them. Blocks."""
+        if predictor.state_pairs() and not self.follows:
             predictor.reset_state()
-        return predictor.predict(self.feed())
+        with self.naming_errors():
+            return predictor.predict(self.feed())
+
+    def grows_state(self, predictor: Predictor) -> bool:
+        """Whether a run from a fresh state changes the state's size. It makes that run."""
+        if not predictor.state_pairs():
+            return False
+        predictor.reset_state()
+        before = predictor.get_state()
+        self.run(predictor)
+        after = predictor.get_state()
+        return any(np.shape(value) != np.shape(before.get(name, ())) for name, value in after.items())
+
+    def naming_errors(self) -> AbstractContextManager[None]:
+        return naming_errors(self.origin)
+
+
+@contextmanager
+def naming_errors(origin: str) -> Iterator[None]:
+    """Put `origin` before the message of an error that does not name it."""
+    try:
+        yield
+    except TensorbindError as error:
+        if origin not in str(error):
+            error.args = (f"{origin}: {error}",)
+        raise

@@ -2,8 +2,8 @@
 
 import math
 import statistics
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Self
 
 from tensorbind.config import Config
@@ -18,10 +18,11 @@ from tensorbind.tools.timing import in_turns, take_turn
 
 _ROUNDS = 9
 LEAST_GAIN = 1.02
+_LEAST_SPEED = 0.95
 # The wins needed after 9, 18 and 27 rounds. An equal contender reaches each mark about once in fifty races.
 _LEAST_WINS = (8, 14, 19)
 
-Results = list[dict[str, Array]]
+Results = Iterable[dict[str, Array]]
 
 
 class Contender:
@@ -37,9 +38,18 @@ class Contender:
         else:
             self.members = [self._owner]
 
-    def results(self, samples: Sequence[Sample]) -> Results:
+    def results(self, samples: Sequence[Sample]) -> Iterator[dict[str, Array]]:
         """Outputs for each sample and then the first again, which a CUDA graph computes by replay."""
-        return [flatten(sample.run(self.members[0])) for sample in (*samples, samples[0])]
+        return map(self.run, (*samples, samples[0]))
+
+    def run(self, sample: Sample) -> dict[str, Array]:
+        return flatten(sample.run(self.members[0]))
+
+    def rate(self, sample: Sample, seconds: float) -> float:
+        """Calls per second, with a client for each member. Blocks."""
+        clients = [predicting(member, sample) for member in self.members]
+        take_turn(clients, seconds / 4)
+        return take_turn(clients, seconds).rate
 
     def __enter__(self) -> Self:
         return self
@@ -74,6 +84,15 @@ def race(holder: Contender, challenger: Contender, sample: Sample, seconds: floa
         if decisive or ratio < LEAST_GAIN:
             break
     return Race(ratio, decisive, *(statistics.median(side) for side in zip(*rates, strict=True)))
+
+
+def overall(races: Sequence[Race]) -> Race:
+    """Over several shapes, the geometric mean. To win, a challenger must win one, and lose little on any."""
+    ratio = statistics.geometric_mean(each.ratio for each in races)
+    decisive = any(each.decisive for each in races) and min(each.ratio for each in races) >= _LEAST_SPEED
+    return (
+        replace(races[0], ratio=ratio, decisive=decisive and ratio >= LEAST_GAIN) if races[1:] else races[0]
+    )
 
 
 def error_between(expected: Results, actual: Results, least_scale: float = 0.0) -> float:

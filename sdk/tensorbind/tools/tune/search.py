@@ -11,13 +11,14 @@ from typing import Literal
 
 from tensorbind.config import Config
 from tensorbind.errors import ArgumentError, TensorbindError
-from tensorbind.tools.inputs import Inputs, InputsLike, Sample, sample_for
+from tensorbind.tools.evidence import Evidence
+from tensorbind.tools.inputs import STEPS, Inputs, InputsLike, Sample, one_of_each_shape, samples_for
 from tensorbind.tools.overwriting import check_not_read
 from tensorbind.tools.sources import Source, config_of
 from tensorbind.tools.timing import check_seconds, machine_is_busy
 from tensorbind.tools.tune import saving
 from tensorbind.tools.tune.candidates import Candidate, NotApplicableError, candidates
-from tensorbind.tools.tune.contender import LEAST_GAIN, Contender, Race, error_between, race
+from tensorbind.tools.tune.contender import LEAST_GAIN, Contender, Race, error_between, overall, race
 
 TOLERANCE = 1e-3
 GOALS = ("latency", "throughput")
@@ -39,8 +40,21 @@ class Trial:
 
 
 @dataclass(frozen=True)
+class Case:
+    """One set of shapes. The rates are calls per second, and are equal if the default stands."""
+
+    shapes: dict[str, list[int]]
+    speedup: float
+    default_rate: float
+    tuned_rate: float
+
+
+@dataclass(frozen=True)
 class Tuning:
-    """The rates are calls per second in the final race, which took no part in choosing the winner."""
+    """The figures are from the final race, which took no part in choosing the winner.
+
+    `speedup` is the geometric mean over `cases`. The shapes and the rates are those of the first.
+    """
 
     goal: str
     config: Config
@@ -55,6 +69,9 @@ class Tuning:
     default_rate: float | None
     tuned_rate: float | None
     busy_machine: bool
+    cases: list[Case]
+    samples: int
+    """On how many sets of inputs, or steps, the results were checked."""
 
 
 def tune_model(
@@ -72,6 +89,7 @@ def tune_model(
 
     An output may move by `tolerance` times its largest magnitude. With None that is 0.001, and a lower
     precision is measured but never chosen. Timing takes about `seconds`; loading comes on top.
+    Results are checked on every sample, and each shape among them is timed.
 
     Without `overwrite`, a numbered name is taken if `output` holds anything but tune's own unedited result
     for this model. A Config file must name a file, so a model in bytes is written beside it too.
@@ -98,12 +116,15 @@ def tune_model(
             on_step(f"Trying {candidate.name} ({number} of {len(planned)})")
             trials.append(search.attempt(candidate, share))
 
-        final = None
+        final, races = None, []
         if search.best is not search.default:
             on_step("Racing the winner against the default")
-            final = race(search.default, search.best, search.samples[0], 2 * share)
+            races = search.race(search.default, search.best, 2 * share)
+            final = overall(races)
         if final is None or not final.decisive:
             final, winner = None, original
+            rates = [search.default.rate(sample, share / 4 / len(search.timed)) for sample in search.timed]
+            races = [Race(1.0, False, rate, rate) for rate in rates]
             doubt = "the gain did not show again in the final race"
             trials = [
                 replace(t, verdict="within noise", reason=doubt) if t.verdict == "kept" else t for t in trials
@@ -122,7 +143,7 @@ def tune_model(
         config=winner,
         written=output,
         device=str(place),
-        shapes=search.samples[0].shapes(),
+        shapes=search.timed[0].shapes(),
         generated=search.samples[0].generated,
         tolerance=search.tolerance,
         trials=trials,
@@ -131,6 +152,11 @@ def tune_model(
         default_rate=final.holder_rate if final else None,
         tuned_rate=final.challenger_rate if final else None,
         busy_machine=busy,
+        cases=[
+            Case(sample.shapes(), each.ratio, each.holder_rate, each.challenger_rate)
+            for sample, each in zip(search.timed, races, strict=True)
+        ],
+        samples=len(search.samples),
     )
 
 
@@ -152,12 +178,26 @@ class _Search:
         self._resources = resources
         self.default = self.best = resources.enter_context(Contender(config, pooled=pooled))
         self.samples = _samples(self.default, inputs)
-        self._expected = self.default.results(self.samples)
+        self.timed = one_of_each_shape(self.default.members[0], self.samples)
+        self._expected = list(self.default.results(self.samples))
         if error_between(self._expected[:1], self._expected[-1:], _LEAST_SCALE) > self.tolerance:
             raise ArgumentError(
                 "The model gives different outputs for the same input, so no candidate can be checked. "
                 "Export it without dropout or sampling, or raise --tolerance."
             )
+        telling = min(self.tolerance, TOLERANCE)
+        evidence = Evidence(telling, telling * _LEAST_SCALE)
+        for outputs in self._expected:
+            evidence.add(outputs)
+        if gap := evidence.gap(self.default.members[0], self.samples[0], self.default.run, self._add):
+            raise ArgumentError(f"No candidate can be checked, because {gap}")
+
+    def _add(self, sample: Sample) -> None:
+        self.samples.append(sample)
+        self._expected.insert(-1, self.default.run(sample))
+
+    def race(self, holder: Contender, challenger: Contender, seconds: float) -> list[Race]:
+        return [race(holder, challenger, sample, seconds / len(self.timed)) for sample in self.timed]
 
     def attempt(self, candidate: Candidate, seconds: float) -> Trial:
         """Check and race `candidate`. If it wins, it becomes the best."""
@@ -171,8 +211,11 @@ class _Search:
                 error = error_between(self._expected, challenger.results(self.samples), floor)
                 if error > self.tolerance and not (candidate.lossy and math.isfinite(error)):
                     return Trial(candidate.name, "inexact", error=error)
-                result = race(self.best, challenger, self.samples[0], seconds)
+                races = self.race(self.best, challenger, seconds)
+                result = overall(races)
                 verdict = self._judge(candidate, result, error)
+                if verdict == "within noise" and any(each.decisive for each in races):
+                    return Trial(candidate.name, "no gain", result.ratio, error, "it slows another shape")
                 if verdict == "kept":
                     if self.best is not self.default:
                         self.best.close()
@@ -193,12 +236,16 @@ class _Search:
 
 
 def _samples(default: Contender, inputs: InputsLike) -> list[Sample]:
-    first = sample_for(default.members[0], inputs, generate=True)
-    if not first.generated:
-        return [first]
+    predictor = default.members[0]
+    samples = list(
+        samples_for(predictor, inputs, generate=True, steps=STEPS if predictor.state_pairs() else 1)
+    )
+    first = samples[0]
+    if samples[1:] or not first.generated:
+        return samples
     given = {name: value for name, value in first.values.items() if name not in first.generated}
     again = Inputs(given, shapes=first.shapes(), lods=first.lods, seed=1)
-    return [first, sample_for(default.members[0], again, generate=True)]
+    return [first, *samples_for(predictor, again, generate=True)]
 
 
 def _in_effect(contender: Contender) -> Config:
