@@ -10,7 +10,7 @@ nav:
   - index.md
   - install.md
   - Running models: [predictor.md, configuration.md, frames.md, passes.md, examples.md, memory.md, tensor.md, gpu.md]
-  - Sequences: [ragged.md, state.md]
+  - Sequences: [ragged.md, state.md, generation.md]
   - At scale: [pools.md, serving.md, pipelines.md, arrow.md]
   - Tools: [cli.md, paddle.md, paddle-compatibility.md]
   - Look-up: [performance.md, coming-from.md, reference.md]

@@ -8,9 +8,9 @@ from pathlib import Path
 from tensorbind import TensorbindError
 
 
-def parser_for(description: str | None) -> argparse.ArgumentParser:
+def parser_for(description: str | None, model: str = "an ONNX file") -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--model", type=Path, help="an ONNX file to use instead of the download")
+    parser.add_argument("--model", type=Path, help=f"{model} to use instead of the download")
     parser.add_argument("--device", default="cpu", help="cpu (the default), cuda, cuda:N or auto")
     return parser
 

@@ -93,7 +93,6 @@ def fetch(source: HubFile | WheelFile) -> Path:
 # Apache-2.0. By sentence-transformers, converted to ONNX by Xenova.
 _MINILM = ("Xenova/all-MiniLM-L6-v2", "751bff37182d3f1213fa05d7196b954e230abad9")
 # Apache-2.0. By Hugging Face.
-_DISTILGPT2 = ("distilbert/distilgpt2", "2290a62682d06624634c1f46a6ad5be0f47f38aa")
 # Apache-2.0. By PaddlePaddle, converted to ONNX by RapidAI. Installing it would overwrite onnxruntime-gpu.
 _RAPIDOCR = "rapidocr-onnxruntime==1.4.4"
 _DETECTOR = "d2a7720d45a54257208b1e13e36a8479894cb74155a5efe29462512d42f49da9"
@@ -155,18 +154,6 @@ def silero_vad() -> Path:
     """Silero's voice activity detector (2 MB)."""
     sha256 = "f6f4407b41e05e277e7f5cfd9b9ae957b1dfe763c6076a934734c0b448e09b31"
     return fetch(WheelFile(_SILERO, "silero_vad/data/silero_vad.onnx", sha256))
-
-
-def distilgpt2_weights() -> Path:
-    """The weights of distilgpt2 as safetensors (353 MB)."""
-    sha256 = "e1ff18884359fe8beb795a5f414feb85a6ce3d929ad019c0d958c039d2b94a1b"
-    return fetch(HubFile(*_DISTILGPT2, "model.safetensors", sha256))
-
-
-def distilgpt2_tokenizer() -> Path:
-    """distilgpt2's tokenizer.json."""
-    sha256 = "8414cab924d8b9b33013f0d221c5862f365ee9be39c5c2bfae8a5a9e970478a6"
-    return fetch(HubFile(*_DISTILGPT2, "tokenizer.json", sha256))
 
 
 def piper_voice() -> Path:

@@ -12,6 +12,7 @@ from models.transformer import Transformer, seeded_weights
 
 ENCODER_VOCABULARY = 30522
 ENCODER_HEADS = 12
+DECODER_CONTEXT = 1024
 
 
 def resnet50(float16: bool = False, *, side: int = 224, depths: tuple[int, ...] = (3, 4, 6, 3)) -> bytes:
@@ -85,4 +86,39 @@ def encoder() -> bytes:
         x = graph.node("Add", graph.feed_forward(x, block, tanh=False), x)
         x = graph.normalize(x, f"{block}.ln_2", "last_hidden_state" if layer == graph.layers - 1 else "")
     graph.output(x, np.float32, [*axes, graph.width])
+    return graph.serialize()
+
+
+def decoder(*, layers: int = 6, heads: int = 12, width: int = 768, vocabulary: int = 50257) -> bytes:
+    """A float32 GPT-2, by default of distilgpt2's size, with a cache under the names that Optimum gives it.
+
+    It takes `input_ids`, `position_ids` and `past_key_values.*`, and has no mask.
+    """
+    weights = seeded_weights(
+        vocabulary=vocabulary, positions=DECODER_CONTEXT, width=width, layers=layers, seed=0
+    )
+    graph = Transformer("decoder", weights, heads)
+    ids, positions = (graph.input(name, np.int64, ["batch", "new"]) for name in ("input_ids", "position_ids"))
+    graph.output("logits", np.float32, ["batch", "new", vocabulary])
+
+    def remember(new: str, slot: str) -> str:
+        past = graph.input(f"past_key_values.{slot}", np.float32, ["batch", heads, "past", graph.head_size])
+        graph.output(f"present.{slot}", np.float32, ["batch", heads, "past + new", graph.head_size])
+        return graph.node("Concat", past, new, axis=2, name=f"present.{slot}")
+
+    start = graph.node("Gather", graph.node("Shape", "past_key_values.0.key"), 2)
+    end = graph.node("Add", start, graph.node("Gather", graph.node("Shape", ids), 1))
+    own = graph.node("Unsqueeze", graph.node("Range", start, end, 1), [1])
+    ahead = graph.node("Greater", graph.node("Range", 0, end, 1), own)
+    penalty = graph.node("Where", ahead, np.finfo(np.float32).min, np.float32(0))
+
+    x = graph.node("Gather", weights["wte.weight"], ids)
+    x = graph.node("Add", x, graph.node("Gather", weights["wpe.weight"], positions))
+    for layer in range(layers):
+        block = f"h.{layer}"
+        query, key, value = graph.query_key_value(graph.normalize(x, f"{block}.ln_1"), block)
+        key, value = remember(key, f"{layer}.key"), remember(value, f"{layer}.value")
+        x = graph.node("Add", x, graph.attend(query, key, value, penalty, block))
+        x = graph.node("Add", x, graph.feed_forward(graph.normalize(x, f"{block}.ln_2"), block, tanh=True))
+    graph.node("MatMul", graph.normalize(x, "ln_f"), weights["wte.weight"].T, name="logits")
     return graph.serialize()

@@ -22,6 +22,7 @@ from tests.support.environments import peer_python
 _COMMON = [TORCH, "numpy==2.4.6", "onnx==1.24.0", "onnxruntime==1.32.0", "pillow"]
 # Without accelerate, Optimum cannot find tied weights, and writes them twice.
 _OPTIMUM = [*_COMMON, "optimum-onnx==0.1.0", "optimum==2.1.0", "transformers==4.57.6", "accelerate"]
+_GENAI = [*_COMMON, "onnxruntime-genai==0.18.0", "onnx-ir", "transformers==5.27.1"]
 _ULTRALYTICS = [
     *_COMMON,
     "onnxslim==0.1.99",
@@ -49,6 +50,19 @@ from optimum.exporters.onnx import main_export
 
 repository, revision, task, folder = sys.argv[1:]
 main_export(repository, folder, task=task, revision=revision)
+"""
+
+_EXPORT_GENAI = """
+import runpy, sys, tempfile
+from huggingface_hub import snapshot_download
+
+repository, revision, folder = sys.argv[1:]
+wanted = ["*.json", "*.txt", "model.safetensors"]
+source = snapshot_download(repository, revision=revision, allow_patterns=wanted)
+with tempfile.TemporaryDirectory() as scratch:
+    sys.argv[1:] = ["-i", source, "-o", folder, "-p", "fp32", "-e", "cpu", "-c", scratch]
+    sys.argv += ["--extra_options", "hf_token=false"]
+    runpy.run_module("onnxruntime_genai.models.builder", run_name="__main__")
 """
 
 _EXPORT_YOLO = """
@@ -83,6 +97,20 @@ def distilgpt2() -> Path:
 def smollm2() -> Path:
     """SmolLM2-135M-Instruct, which has grouped heads and rotary positions, with its cache: model.onnx."""
     return _from_optimum(*SMOLLM2, "text-generation-with-past")
+
+
+def genai_python() -> Path:
+    """An interpreter that has onnxruntime-genai."""
+    return peer_python("genai", _GENAI)
+
+
+def smollm2_by_genai() -> Path:
+    """The same model from onnxruntime-genai's builder, in float32, with GroupQueryAttention: model.onnx."""
+
+    def export(folder: Path) -> None:
+        _run(genai_python(), _EXPORT_GENAI, *SMOLLM2, folder)
+
+    return _cached("SmolLM2-genai", (_GENAI, _EXPORT_GENAI, SMOLLM2), export)
 
 
 def t5_small() -> Path:

@@ -9,7 +9,18 @@ from pathlib import Path
 from scripts.benchmarks.measure import Figure
 
 FORMAT = 1
-_ORDER = ("predictor", "tensor", "ragged", "state", "pool", "paddle", "serving", "tune")
+_ORDER = (
+    "passes",
+    "predictor",
+    "tensor",
+    "ragged",
+    "state",
+    "generation",
+    "pool",
+    "paddle",
+    "serving",
+    "tune",
+)
 
 
 @dataclass

@@ -40,6 +40,7 @@ from tensorbind.predictor import InputHandle, OutputHandle, Predictor, create_pr
 from tensorbind.runtime.cuda.graphs import GraphStatus
 from tensorbind.runtime.optimizing import AppliedPasses
 from tensorbind.state.saved import SavedState
+from tensorbind.streams import Stream, Streams
 from tensorbind.tensor import (
     AddressOperation,
     CudaTensorData,
@@ -96,6 +97,8 @@ __all__ = [
     "ShapeError",
     "SharingError",
     "State",
+    "Stream",
+    "Streams",
     "Tensor",
     "TensorData",
     "TensorSpec",
@@ -112,6 +115,6 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> ModuleType:
         """These load on first use, so that `import tensorbind` stays quick."""
-        if name in ("arrow", "paddle", "ragged", "serving", "tools"):
+        if name in ("arrow", "generation", "paddle", "ragged", "serving", "tools"):
             return importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -19,13 +19,15 @@ FILE = Path(__file__).with_name("public_api.txt")
 COMMAND = "scripts/python test -m tests.api.snapshot"
 MODULES = [
     "tensorbind",
-    *(f"tensorbind.{name}" for name in ("arrow", "paddle", "ragged", "serving", "tools")),
+    *(f"tensorbind.{name}" for name in ("arrow", "generation", "paddle", "ragged", "serving", "tools")),
     "tensorbind.paddle.errors",
     "tensorbind.tools.rewrite",
 ]
 # Callers receive these, so their constructors promise nothing.
 MADE_BY_TENSORBIND = {
     *(f"tensorbind.{name}" for name in ("InputHandle", "OutputHandle", "SavedState", "paddle.Tensor")),
+    "tensorbind.Stream",
+    "tensorbind.generation.Conversation",
     "tensorbind.serving.Server",
 }
 PROTOCOLS = {

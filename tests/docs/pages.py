@@ -56,6 +56,10 @@ def run(page):
         from models import seeded
 
         Path("encoder.onnx").write_bytes(seeded.encoder())
+    if any('"decoder.onnx"' in block.text for block in blocks_of(page) if block.language == "python"):
+        from models import seeded
+
+        Path("decoder.onnx").write_bytes(seeded.decoder(layers=1, heads=2, width=16, vocabulary=100))
     # As a real module, what the page defines can be pickled.
     program = sys.modules["__main__"] = types.ModuleType("__main__")
     for block in blocks_of(page):

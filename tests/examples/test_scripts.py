@@ -9,7 +9,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["raw_frames", "sentence_similarity", "text_detection", "text_generation", "voice_detection"]
+    "name", sorted({path.stem for path in EXAMPLES.glob("*.py")} - {"__init__", "command"})
 )
 def test_an_example_starts_from_any_folder_and_names_a_missing_model(tmp_path, name):
     command = [sys.executable, EXAMPLES / f"{name}.py", "--model", "absent.onnx"]

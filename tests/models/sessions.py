@@ -1,9 +1,9 @@
 """The plain onnxruntime runs that models and examples are held to."""
 
-from itertools import islice
-
 import numpy as np
 import onnxruntime
+
+_DTYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
 
 
 def cpu_session(model, threads=0):
@@ -12,36 +12,41 @@ def cpu_session(model, threads=0):
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
-def empty_cache(session, batch=1):
-    """GPT-2's past keys and values before the first token."""
-    return {
-        past.name: np.zeros((batch, past.shape[1], 0, past.shape[3]), np.float32)
-        for past in session.get_inputs()[1:]
-    }
+class DecodingLoop:
+    """The usual way to step a decoder: make the mask and the positions, and feed the cache back."""
+
+    def __init__(self, session, batch=1):
+        self.session, self.length = session, 0
+        self._inputs = {each.name for each in session.get_inputs()}
+        self.cache = {
+            past.name: np.zeros((batch, past.shape[1], 0, _width(past)), _DTYPES[past.type])
+            for past in session.get_inputs()
+            if past.name.startswith("past")
+        }
+        self._outputs = ["logits", *(name.replace("past_key_values", "present") for name in self.cache)]
+
+    def step(self, ids):
+        """The logits for [batch, new] tokens."""
+        ids = np.asarray(ids, np.int64)
+        (batch, new), start = ids.shape, self.length
+        feed = {"input_ids": ids, **self.cache}
+        if "attention_mask" in self._inputs:
+            feed["attention_mask"] = np.ones((batch, start + new), np.int64)
+        if "position_ids" in self._inputs:
+            feed["position_ids"] = np.tile(np.arange(start, start + new), (batch, 1))
+        logits, *present = self.session.run(self._outputs, feed)
+        self.cache, self.length = dict(zip(self.cache, present, strict=True)), start + new
+        return logits
+
+    def greedy(self, prompt, count):
+        tokens = []
+        for _ in range(count):
+            tokens.append(int(self.step([tokens[-1:] or prompt])[0, -1].argmax()))
+        return tokens
 
 
-def logits_in_steps(session, steps):
-    """GPT-2's logits for each of `steps`, with the cache fed back by hand."""
-    cache, results = empty_cache(session, len(steps[0])), []
-    for ids in steps:
-        logits, *present = session.run(None, {"input_ids": ids, **cache})
-        cache = dict(zip(cache, present, strict=True))
-        results.append(logits)
-    return results
-
-
-def greedy_by_hand(session, prompt, count):
-    return list(islice(greedy_steps(session, prompt), count))
-
-
-def greedy_steps(session, prompt):
-    """The usual decoding loop: the likeliest token, again and again."""
-    cache, unseen = empty_cache(session), prompt
-    while True:
-        logits, *present = session.run(None, {"input_ids": np.array([unseen], np.int64), **cache})
-        cache = dict(zip(cache, present, strict=True))
-        unseen = [int(logits[0, -1].argmax())]
-        yield unseen[0]
+def _width(past):
+    return past.shape[3] if isinstance(past.shape[3], int) else 64  # onnxruntime-genai leaves it free.
 
 
 def voice_by_hand(session, chunks):

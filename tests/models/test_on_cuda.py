@@ -1,20 +1,20 @@
 """Real models on the CUDA provider, through the handles, with and without graphs."""
 
-from itertools import islice
-
 import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
 import tensorbind as tb
-from examples import text_generation
-from models import distilgpt2, public
+from models import public, seeded
 from models.graph import Graph
 from tensorbind.tools import inspect_model
+from tests.models.sessions import DecodingLoop
 from tests.support import exports
 from tests.support.graphs import predictor, session
 
 GRAPHS = pytest.mark.parametrize("graphs", [False, "auto"])
+DECODER = seeded.decoder(layers=2, heads=4, width=64, vocabulary=500)
+PAIRS = {"present.*": "past_key_values.*"}
 SENTENCES = [
     ["The cat sits outside.", "A man is playing a guitar."],
     ["The dog plays in the garden.", "I love pasta."],
@@ -43,6 +43,10 @@ def encoded(sentences, length):
     fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
     rows = tokenizer.encode_batch(sentences)
     return {name: np.array([getattr(row, field) for row in rows]) for name, field in fields.items()}
+
+
+def decoder_feed(ids, start):
+    return {"input_ids": [ids], "position_ids": [np.arange(start, start + len(ids))]}
 
 
 def small_cnn():
@@ -81,39 +85,26 @@ def test_a_small_cnn(cuda_device, graphs):
 
 
 @GRAPHS
-@pytest.mark.parametrize("weights", ["seeded", pytest.param("pretrained", marks=pytest.mark.slow)])
-def test_distilgpt2_keeps_its_cache_on_the_device(cuda_device, graphs, weights, request):
-    small = {"layers": 2, "heads": 4, "width": 64, "vocabulary": 5000}
-    source = distilgpt2.pretrained() if weights == "pretrained" else distilgpt2.seeded(**small)
-    state = {"present.*": "past_key_values.*"}
-    on_gpu, on_cpu = (
-        predictor(source, cuda_device, cuda_graphs=graphs, state=state),
-        predictor(source, state=state),
-    )
-    for text in [464, 3797, 3332, 319], [40, 1842, 284, 1100], [632, 373, 257, 3223], [818, 262, 3329, 11]:
-        logits = [], []
-        for p, seen in zip((on_gpu, on_cpu), logits, strict=True):
-
-            def choose(row, seen=seen):
-                seen.append(row.copy())
-                return text_generation.likeliest(row)
-
-            list(islice(text_generation.generate(p, text, choose), 4))
-        # The real logits reach 100, where the CPU's own rounding is 1e-4.
-        np.testing.assert_allclose(*logits, rtol=2e-6, atol=1e-4)
+def test_a_cache_that_is_given_in_pairs_stays_on_the_device(cuda_device, graphs):
+    on_gpu = predictor(DECODER, cuda_device, cuda_graphs=graphs, state=PAIRS)
+    for text in [464, 379, 333, 319], [40, 184, 284, 110], [63, 373, 257, 322], [81, 262, 332, 11]:
+        on_gpu.reset_state()
+        loop = DecodingLoop(session(DECODER))
+        for ids in text, text[:1], text[1:2], text[2:3]:
+            logits = through_handles(on_gpu, decoder_feed(ids, loop.length))
+            np.testing.assert_allclose(logits, loop.step([ids]), atol=1e-4)
     assert on_gpu.get_input_handle("past_key_values.1.key").place() == cuda_device
     assert bool(on_gpu.graph_status().replays) == bool(graphs)
 
 
 @GRAPHS
 def test_only_tokens_and_logits_cross_the_bus_while_decoding(mock, graphs):
-    source = distilgpt2.seeded(layers=2, heads=4, width=64, vocabulary=500)
-    p = predictor(source, "cuda", cuda_graphs=graphs, state={"present.*": "past_key_values.*"})
-    through_handles(p, {"input_ids": [[1, 2, 3]]})
+    p = predictor(DECODER, "cuda", cuda_graphs=graphs, state=PAIRS)
+    through_handles(p, decoder_feed([1, 2, 3], 0))
     mock.reset_counts()
     for token in range(10):
-        through_handles(p, {"input_ids": [[token]]})
-    assert (mock.copied()["h2d"], mock.copied()["d2h"]) == (10 * 8, 10 * 500 * 4)
+        through_handles(p, decoder_feed([token], 3 + token))
+    assert (mock.copied()["h2d"], mock.copied()["d2h"]) == (10 * 16, 10 * 500 * 4)
 
 
 @pytest.mark.parametrize(
@@ -145,8 +136,7 @@ def test_device_memory_is_flat_over_a_thousand_runs_of_fifty_shapes(mock, graphs
         sizes = sorted(((rows, n) for rows in range(1, 9) for n in range(2, 30)), key=np.prod)[:50]
         feeds = [encoded([SENTENCES[0][1]] * rows, length) for rows, length in sizes]
     elif name == "gpt2":  # The cache grows by a token in each run.
-        source = distilgpt2.seeded(layers=2, heads=4, width=64, vocabulary=500)
-        feeds, state = [{"input_ids": [[token]]} for token in range(50)], {"present.*": "past_key_values.*"}
+        source, feeds, state = DECODER, [decoder_feed([token], token) for token in range(50)], PAIRS
     else:
         source, feeds = small_cnn(), [{"x": np.ones((1, 3, 8, 8 + n), np.float32)} for n in range(50)]
     p, used = predictor(source, "cuda", cuda_graphs=graphs, state=state), []

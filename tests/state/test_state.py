@@ -83,8 +83,8 @@ def test_state_saved_in_format_1_opens():
 
 def test_state_from_a_later_release_is_refused(monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr("tensorbind.state.saved.FORMAT_VERSION", 2)
-        stored = pickle.dumps(tb.SavedState())
+        later.setattr("tensorbind.state.saved.FORMAT_VERSION", 3)
+        stored = pickle.dumps(tb.SavedState({"tensorbind.lengths": np.array([1])}))
     with pytest.raises(tb.ArgumentError, match="Upgrade"):
         pickle.loads(stored)
 

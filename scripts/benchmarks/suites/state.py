@@ -1,33 +1,28 @@
-"""Managed state beside the usual `session.run` loop, which feeds each output back by hand.
+"""Silero VAD with managed state, on one thread, in chunks of 32 ms.
 
-Silero VAD hears a six-second clip in chunks of 32 ms, on one thread. distilgpt2 decodes 128 tokens greedily
-after a prompt of 8, on the default number of threads. Each side gets the same thread count, runs the whole
-stream from a fresh state, and is timed in turns (of 16 tokens when decoding); the results must agree.
-tensorbind's side is the code of the examples.
+One stream hears a six-second clip from a fresh state, with the code of the example, beside the usual
+`session.run` loop. Then 64 streams each hear 16 chunks from their own part of the clip, through one
+`Streams`, beside that loop for one stream at a time. The sides are timed in turns, and must agree.
 """
-
-from collections.abc import Callable, Iterator
-from itertools import islice
 
 import numpy as np
 
-from examples import text_generation, voice_detection
-from models import distilgpt2, public
-from scripts.benchmarks.measure import Report, in_short_turns, in_turns, scaled
-from tensorbind.runtime.cores import usable_cores
-from tests.models.sessions import cpu_session, greedy_steps, voice_by_hand
+import tensorbind as tb
+from examples import voice_detection
+from models import public
+from scripts.benchmarks.measure import Report, in_turns, scaled
+from tests.models.sessions import cpu_session, voice_by_hand
 
-PROMPT = [464, 1468, 46371, 28297, 19952, 262, 16046, 290]
-TOKENS = 128
+STREAMS, CHUNKS = 64, 16
 
 
 def run(report: Report) -> None:
-    _voice(report)
-    _decoding(report)
-
-
-def _voice(report: Report) -> None:
     chunks = list(voice_detection.read_chunks(voice_detection.SAMPLE))
+    _one_stream(report, chunks)
+    _many_streams(report, np.concatenate(chunks))
+
+
+def _one_stream(report: Report, chunks: list[np.ndarray]) -> None:
     session = cpu_session(public.silero_vad(), threads=1)
     detector = voice_detection.VoiceDetector(public.silero_vad())
 
@@ -40,35 +35,44 @@ def _voice(report: Report) -> None:
         seconds = in_turns(
             {"tensorbind": managed, "session.run": lambda: voice_by_hand(session, chunks)}, rounds=61
         )
-    _add(report, "Silero VAD, per chunk", seconds, len(chunks), "µs")
+    report.add(
+        "Silero VAD, per chunk",
+        "time over the session.run loop's",
+        seconds["tensorbind"] / seconds["session.run"],
+        at_most=1.0,
+        unit="µs",
+        readings=scaled({name: total / len(chunks) for name, total in seconds.items()}, "µs"),
+    )
 
 
-def _decoding(report: Report) -> None:
-    session = cpu_session(distilgpt2.pretrained(), threads=usable_cores())
-    with text_generation.load_predictor(distilgpt2.pretrained()) as predictor:
-        streams = {
-            "tensorbind": lambda: text_generation.generate(predictor, PROMPT),
-            "session.run": lambda: greedy_steps(session, PROMPT),
-        }
-        np.testing.assert_array_equal(*(list(islice(start(), TOKENS)) for start in streams.values()))
-        contenders = {name: _stepper(start) for name, start in streams.items()}
-        seconds = in_short_turns(contenders, range(TOKENS), turn=16, passes=9, pause=0.05)
-    _add(report, "distilgpt2, per token", seconds, 1, "ms")
+def _many_streams(report: Report, sound: np.ndarray) -> None:
+    session, rate = cpu_session(public.silero_vad(), threads=1), np.array(16_000)
+    starts = 512 * (np.arange(CHUNKS)[:, None] + 2 * np.arange(STREAMS))
+    windows = [[sound[None, start : start + 576] for start in step] for step in starts]
 
+    def together() -> list[list[np.ndarray]]:
+        rows = [streams.open() for _ in range(STREAMS)]
+        steps = (
+            {row: {"input": w, "sr": rate} for row, w in zip(rows, step, strict=True)} for step in windows
+        )
+        return [[each["output"] for each in streams.step(step).values()] for step in steps]
 
-def _stepper(start: Callable[[], Iterator[int]]) -> Callable[[int], int]:
-    """A function that decodes one token for each position, from a fresh state at position 0."""
-    stream = start()
+    def one_at_a_time() -> list[list[np.ndarray]]:
+        states, found = [np.zeros((2, 1, 128), np.float32)] * STREAMS, []
+        for step in windows:
+            feeds = ({"input": w, "state": state, "sr": rate} for w, state in zip(step, states, strict=True))
+            outputs, states = zip(*(session.run(None, feed) for feed in feeds), strict=True)
+            found.append(outputs)
+        return found
 
-    def step(position: int) -> int:
-        nonlocal stream
-        stream = stream if position else start()
-        return next(stream)
-
-    return step
-
-
-def _add(report: Report, work: str, seconds: dict[str, float], steps: int, unit: str) -> None:
-    ratio = seconds["tensorbind"] / seconds["session.run"]
-    readings = scaled({name: total / steps for name, total in seconds.items()}, unit)
-    report.add(work, "time over the session.run loop's", ratio, at_most=1.0, unit=unit, readings=readings)
+    with tb.Streams(tb.Config(public.silero_vad(), state="auto", threads=1)) as streams:
+        np.testing.assert_allclose(together(), one_at_a_time(), atol=1e-4)
+        seconds = in_turns({"tensorbind": together, "session.run": one_at_a_time})
+    report.add(
+        f"{STREAMS} Silero streams, per chunk",
+        "speed over one at a time",
+        seconds["session.run"] / seconds["tensorbind"],
+        at_least=2.0,
+        unit="µs",
+        readings=scaled({name: total / STREAMS / CHUNKS for name, total in seconds.items()}, "µs"),
+    )

@@ -29,6 +29,9 @@ CONFIG_SUFFIXES = (".toml", ".json", ".yaml", ".yml")
 MAX_THREADS = 1024
 MAX_POOL_SIZE = 1024
 MAX_TIMEOUT = 1e9
+_PAIRS: TypeAdapter[dict[str, State] | None] = TypeAdapter(
+    dict[Name, State] | None, config={"defer_build": True}
+)
 
 
 class Config(Settings):
@@ -82,8 +85,8 @@ class Config(Settings):
     """Settings for CUDA devices."""
     ragged: Ragged | None = None
     """Feed packed sequences to a padded model."""
-    state: dict[Name, State] | None = None
-    """For an output's name or `*` pattern, the input that it becomes in the next run."""
+    state: dict[Name, State] | Literal["auto"] | None = None
+    """For an output's name or `*` pattern, the input that it becomes in the next run. "auto" finds them."""
 
     def __init__(self, model: "ModelSource | None" = None, *more: object, **settings: Any) -> None:
         if more:
@@ -167,6 +170,13 @@ class Config(Settings):
             if name not in PASS_NAMES:
                 raise ValueError(f"names no pass {brief(name)}. {suggestion(name, PASS_NAMES)}")
         return tuple(names)
+
+    @field_validator("state", mode="wrap")
+    @classmethod
+    def _auto_or_pairs(cls, value: object, _: object) -> dict[str, State] | str | None:
+        if isinstance(value, str) and folded(value) != "auto":
+            raise ValueError(f"should be 'auto' or pairs of {{output: input}}, but it is {brief(value)}.")
+        return "auto" if isinstance(value, str) else _PAIRS.validate_python(value)
 
     @field_validator("outputs", mode="before")
     @classmethod

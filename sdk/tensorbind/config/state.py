@@ -20,6 +20,9 @@ class State(Settings):
     fill: Number = 0
     """The value of every element before the first run."""
 
+    held: bool = False
+    """Keep what the first run gives, as for cross-attention. `shape` must then be empty on one axis."""
+
     @model_validator(mode="before")
     @classmethod
     def _from_name(cls, value: object) -> object:
@@ -27,6 +30,8 @@ class State(Settings):
 
     @model_validator(mode="after")
     def _check_axis(self) -> "State":
+        if self.held and (self.grows is not None or 0 not in (self.shape or ())):
+            raise ValueError("held state starts empty and never grows. Give a shape with a 0, and no grows.")
         if self.shape is not None and self.grows is not None:
             rank = len(self.shape)
             if not -rank <= self.grows < rank:

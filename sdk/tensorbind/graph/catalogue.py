@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-VERSION = 2
+VERSION = 3
 """Raise this when a pass changes, so that cached models are rewritten."""
 
 
@@ -21,7 +21,10 @@ def _entry(module: str, *needs: str, only: str | None = None) -> Entry:
 
 
 _SCALING = "Add BatchNormalization Div Mul Sub"
+IN_PLACE = "append_cache_in_place"
+"""This pass changes the model's inputs, so it is applied apart from the others."""
 PASSES = {
+    IN_PLACE: _entry("cache", "Softmax", "Concat", only="cpu cuda"),
     "compute_only_what_is_read": _entry("narrowing", "Gather GatherND Slice", "Conv Gemm MatMul MatMulNBits"),
     "pool_before_dense": _entry("pooling", "ReduceMean ReduceSum", "MatMul"),
     "fuse_attention": _entry("attention", "Softmax", "MatMul", only="cpu cuda"),

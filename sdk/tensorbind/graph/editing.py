@@ -20,7 +20,7 @@ from tensorbind.graph import verification
 from tensorbind.graph.building import Builder
 from tensorbind.graph.facts import Dims, Facts
 from tensorbind.graph.shapes import GraphShapes
-from tensorbind.graph.verification import Load
+from tensorbind.graph.verification import Load, Sample
 from tensorbind.graph.walking import attributes_of, names, operator_name, opset_of, ordered, subgraphs
 
 # None of these can make a constant much larger than its sources.
@@ -53,7 +53,8 @@ class Graph:
         self._stored = {tensor.name: tensor for tensor in graph.initializer}
         # Before IR 4 every constant had to be listed as an input, and none could be overridden.
         self._inputs = {v.name: v for v in graph.input if model.ir_version >= 4 or v.name not in self._stored}
-        self._kept = {value.name for value in graph.output} | set(_names_in_bodies(graph.node))
+        self._in_bodies = set(_names_in_bodies(graph.node))
+        self._kept = {value.name for value in graph.output} | self._in_bodies
         self._taken = {*self._stored, *self._inputs, *self._kept, *_names(graph.node)}
         self._taken |= {tensor.values.name for tensor in graph.sparse_initializer}
         self._serial = itertools.count()
@@ -110,6 +111,9 @@ class Graph:
         """Whether the graph's outputs, or the body of a node, refer to `name`."""
         return name in self._kept
 
+    def is_read_in_a_body(self, name: str) -> bool:
+        return name in self._in_bodies
+
     def inputs(self) -> list[str]:
         """Those that have no stored value."""
         return [name for name in self._inputs if name not in self._stored]
@@ -118,22 +122,30 @@ class Graph:
         """The tensor, perhaps without its values, unless it is computed or a caller may override it."""
         return None if name in self._inputs else self._stored.get(name)
 
-    def constant(self, name: str) -> Array | None:
-        """The value of `name`, unless it depends on an input. onnxruntime does any computing."""
+    def constant(self, name: str, facts: Facts | None = None) -> Array | None:
+        """The value of `name`, unless it depends on an input. onnxruntime does any computing.
+
+        With `facts`, it may be computed from sizes that they fix.
+        """
         if (tensor := self.stored(name)) is not None:
             return self._values(tensor)
         if name not in self._folded:
             self._folded[name] = self._fold(name)
-        return self._folded[name]
+        value = self._folded[name]
+        return self._fold(name, facts) if value is None and facts is not None else value
 
     def scalar(self, name: str, facts: Facts | None = None) -> float | None:
-        """The one element of a constant. With `facts`, it may be computed from sizes that they fix."""
+        """The one element of a `constant`."""
         if (tensor := self.stored(name)) is not None and any(size != 1 for size in tensor.dims):
             return None
-        value = self.constant(name)
-        if value is None and facts is not None:
-            value = self._fold(name, facts)
+        value = self.constant(name, facts)
         return None if value is None or value.size != 1 or value.dtype.kind not in "fiu" else value.item()
+
+    def run(self, nodes: Sequence[NodeProto], results: Sequence[str], samples: Sequence[Sample]) -> list[Any]:
+        """What these nodes give for each sample of their operands, stored ones apart. Blocks."""
+        stored = {name: self.stored(name) for name in verification.free_operands(nodes)}
+        constants = {name: self._values(tensor) for name, tensor in stored.items() if tensor is not None}
+        return verification.run_nodes(self._load, self._model, nodes, constants, results, samples)
 
     @cached_property
     def shapes(self) -> GraphShapes:
@@ -166,6 +178,9 @@ class Graph:
         self._stored[name] = numpy_helper.from_array(np.asarray(value), name)
         return name
 
+    def add_input(self, value: onnx.ValueInfoProto) -> None:
+        self._inputs[value.name] = value
+
     def store_reshaped(self, tensor: TensorProto, shape: Sequence[int]) -> str:
         """Add a stored tensor again under another shape. An external one is not read."""
         copy = TensorProto()
@@ -191,7 +206,12 @@ class Graph:
         if fault := rewrite.fault(self._load, facts or self.shapes, floats or {}):
             self.refusals.append(fault)
             return False
-        place, defined = self._nodes[id(old[-1])][0], set(_outputs(new))
+        self.swap(old, new)
+        return True
+
+    def swap(self, old: Sequence[NodeProto], new: Sequence[NodeProto]) -> None:
+        """Like `replace`, for a caller that has made a check of its own."""
+        place, defined = max(self._nodes[id(node)][0] for node in old), set(_outputs(new))
         redefined = [node for node in old if not defined.isdisjoint(node.output)]
         for node in redefined:
             self._unlink(node)
@@ -200,7 +220,6 @@ class Graph:
         sources = (self._producers.get(name) for node in redefined for name in node.input)
         self._drop_if_unread([*new, *filter(None, sources)])
         self.changes += 1
-        return True
 
     def to_model(self) -> onnx.ModelProto:
         """A new model, without the constants that nothing reads."""

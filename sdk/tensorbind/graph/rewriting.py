@@ -8,6 +8,8 @@ import onnx
 
 from tensorbind.graph import catalogue
 from tensorbind.graph.editing import Graph, ReadTensor, Target
+from tensorbind.graph.passes.cache import UnsuitableError, append_cache_in_place
+from tensorbind.graph.state_plan import StatePlan
 from tensorbind.graph.verification import Load
 from tensorbind.graph.walking import opset_of
 
@@ -48,7 +50,7 @@ def apply_passes(
         try:
             step(graph)
         except Exception as error:  # What it changed before was checked, and stays.
-            graph.refusals.append(f"it raised {type(error).__name__}: {str(error)[:200]}")
+            graph.refusals.append(_raised(error))
         if graph.changes:
             applied[name] = graph.changes
         if graph.refusals:
@@ -56,3 +58,28 @@ def apply_passes(
                 len(graph.refusals) > 1
             )
     return Rewritten(graph.to_model() if applied else model, applied, rejected)
+
+
+def with_cache_in_place(
+    model: onnx.ModelProto,
+    plan: StatePlan,
+    load: Load,
+    read: ReadTensor,
+    target: Target,
+    *,
+    has_query_lengths: bool,
+) -> tuple[Rewritten, StatePlan]:
+    """Either every layer appends to its cache, or the model and the plan stay as they are. Blocks."""
+    if all(piece.kind != "grows" for piece in plan.pieces):
+        return Rewritten(model, {}, {}), plan
+    graph = Graph(model, load, read, target)
+    try:
+        changed = append_cache_in_place(graph, plan, has_query_lengths=has_query_lengths)
+        return Rewritten(graph.to_model(), {catalogue.IN_PLACE: len(plan.pieces) // 2}, {}), changed
+    except Exception as error:
+        reason = str(error) if isinstance(error, UnsuitableError) else _raised(error)
+        return Rewritten(model, {}, {catalogue.IN_PLACE: reason}), plan
+
+
+def _raised(error: Exception) -> str:
+    return f"it raised {type(error).__name__}: {str(error)[:200]}"

@@ -49,7 +49,7 @@ class Rewrite:
     def fault(self, load: Load, facts: Facts, floats: Mapping[str, Dims]) -> str | None:
         """Why the new nodes cannot be taken for the old, or None if they can. Blocks."""
         sides = [_needed(nodes, self._results) for nodes in self._sides]
-        read = {name for nodes in sides for name in _free_operands(nodes)}
+        read = {name for nodes in sides for name in free_operands(nodes)}
         weights = {
             name: self._values_of(tensor) for name in read if (tensor := self._stored(name)) is not None
         }
@@ -98,6 +98,21 @@ def evaluate(
     return result if isinstance(result, np.ndarray) else None
 
 
+def run_nodes(
+    load: Load,
+    model: onnx.ModelProto,
+    nodes: Sequence[NodeProto],
+    constants: Mapping[str, Array],
+    results: Sequence[str],
+    samples: Sequence[Sample],
+) -> list[dict[str, Any]]:
+    """What some of a model's nodes give for each sample. Blocks, and raises TensorbindError."""
+    nodes = _needed(nodes, results)
+    kinds = {name: samples[0][name].dtype for name in sorted(free_operands(nodes) - constants.keys())}
+    run = load(_model_of(model, nodes, constants, kinds, results))
+    return [run({name: sample[name] for name in kinds}) for sample in samples]
+
+
 def mismatch(
     expected: Mapping[str, Any], actual: Mapping[str, Any], tolerance: float | None = None, floor: float = 0.0
 ) -> str | None:
@@ -141,7 +156,7 @@ def _needed(nodes: Sequence[NodeProto], results: Sequence[str]) -> list[NodeProt
     return kept[::-1]
 
 
-def _free_operands(nodes: Sequence[NodeProto]) -> set[str]:
+def free_operands(nodes: Sequence[NodeProto]) -> set[str]:
     return {name for node in nodes for name in node.input} - {"", *(n for node in nodes for n in node.output)}
 
 
@@ -152,7 +167,7 @@ def _model_of(
     inputs: Mapping[str, np.dtype[Any]],
     results: Sequence[str],
 ) -> bytes:
-    read = _free_operands(nodes)
+    read = free_operands(nodes)
     graph = helper.make_graph(
         nodes,
         "part",

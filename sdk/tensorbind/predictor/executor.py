@@ -5,12 +5,15 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from tensorbind.errors import ConfigError
+from tensorbind.graph.state_plan import StatePlan
 from tensorbind.memory.cuda.stream import Stream
 from tensorbind.predictor.guard import Guard
 from tensorbind.predictor.lod_sources import LoDSources
 from tensorbind.predictor.outputs import copy_of_result
 from tensorbind.predictor.slots import Slots
+from tensorbind.predictor.state.auto import callers_inputs
 from tensorbind.predictor.state.pairs import find_pairs
+from tensorbind.predictor.state.stepper import Stepper
 from tensorbind.predictor.workspace import Workspace
 from tensorbind.runtime.control import watchdog
 from tensorbind.runtime.cuda_runner import CudaRunner
@@ -35,13 +38,29 @@ class Executor:
         config, place = session.config, session.place
         if config.ragged is not None and config.state:
             raise ConfigError("ragged regroups the rows of each run, so state cannot follow them. Use one.")
-        self.pairs = find_pairs(config.state or {}, session.inputs, session.outputs)
-        growing = {pair.output: (pair.input, pair.grows) for pair in self.pairs if pair.grows is not None}
+        self._plan = plan = session.state_plan
+        stated = config.state if isinstance(config.state, dict) else {}
+        self.pairs = find_pairs(stated, session.inputs, session.outputs, session.may_grow)
+        pieces = plan.pieces if plan else [pair.as_piece() for pair in self.pairs]
+        self.fed_back = {piece.output: piece.input for piece in pieces if piece.output}
+        growing = {
+            piece.output: (piece.input, piece.length_axis)
+            for piece in pieces
+            if piece.output
+            and piece.kind == "grows"
+            and piece.length_axis is not None
+            and not session.in_place
+        }
         self._gpu = CudaRunner(session, growing, callers_stream) if place.is_cuda else None
         self.runner = runner = self._gpu or Runner(session, growing)
         # State that `outputs` does not name is fed back, and not shown.
         shown = [spec for spec in session.outputs if config.outputs is None or spec.name in config.outputs]
         self._specs = session.inputs, shown
+        if plan:
+            self._specs = (
+                callers_inputs(plan, session.inputs),
+                [s for s in shown if s.name not in self.fed_back],
+            )
         self._ragged = None
         if config.ragged is not None:
             # A tenth of the import, which few models need.
@@ -62,10 +81,19 @@ class Executor:
         self._workspace, self._gather = self.slots.workspace, self.slots.gather
 
     def new_slots(self) -> Slots:
-        runner, has_steps = self.runner, bool(self._gpu or self._ragged or self.pairs)
+        runner, has_steps = self.runner, bool(self._gpu or self._ragged or self.fed_back)
         workspace = Workspace(self.guard, runner.session.place, runner.stream, runner.counts, has_steps)
         session = runner.session
-        return Slots(*self._specs, self.pairs, session.input_places, workspace, session.config.inputs)
+        stepper = Stepper(session.state_plan, runner) if session.state_plan else None
+        return Slots(
+            *self._specs, self.pairs, session.input_places, workspace, session.config.inputs, stepper
+        )
+
+    def state_plan(self) -> StatePlan:
+        """For pairs that a Config gives, the first call reads the graph."""
+        if self._plan is None:
+            self._plan = self.runner.session.plan_for([pair.as_piece() for pair in self.pairs])
+        return self._plan
 
     def run(self, timeout: float | None, read: Read | None = None, outputs: Outputs | None = None) -> Any:
         """Run on the slots as they are, and give what `read` makes of the outputs, or else True. Blocks.
@@ -87,7 +115,7 @@ class Executor:
             self.wait()
         # Before the commit, since it can run out of memory, and the caller would then repeat the step.
         results = True if read is None else read(outputs)
-        workspace.outputs, workspace.state = outputs, outputs.next_state if self.pairs else workspace.state
+        workspace.outputs, workspace.state = outputs, outputs.next_state if self.fed_back else workspace.state
         return results
 
     def begin(self) -> None:
@@ -111,10 +139,14 @@ class Executor:
                 gpu.begin()
             if self._ragged:
                 outputs = self._run_ragged(slots)
+            elif slots.auto:
+                feeds, targets = slots.gather()
+                outputs = self.runner.deliver(stepped := slots.auto.step(feeds), targets)
+                outputs.next_state = stepped.next_state
             elif self.pairs:
-                state = slots.state.to_feed()
+                state = slots.loop.to_feed()
                 outputs = self.runner.run((state.key, *workspace.keys), partial(slots.gather, state))
-                slots.state.after(state, outputs)
+                slots.loop.after(state, outputs)
             else:
                 outputs = self.runner.run(tuple(workspace.keys), slots.gather)
         finally:
@@ -125,6 +157,11 @@ class Executor:
         if gpu:
             gpu.end((*outputs.values(), *workspace.targets.values()))
         return outputs
+
+    def begin_on_device(self) -> None:
+        """For a caller that uses the runner itself, and waits by reading the results."""
+        if self._gpu:
+            self._gpu.begin()
 
     def wait(self) -> None:
         """Block until the work that `compute` queued is done."""
@@ -156,7 +193,7 @@ class Executor:
         for output in self.slots.outputs.values():
             output.shrink()
         _in_use = self.slots.pins()
-        freed = sum(slot.shrink() for slot in self.slots.inputs.values())
+        freed = sum(slot.shrink() for slot in self.slots.inputs.values()) + self.slots.state.shrink()
         if self._ragged is not None:
             self._ragged.shrink()
         return freed + self.runner.shrink()
@@ -166,6 +203,7 @@ class Executor:
         self.slots.reset()
         for slot in self.slots.inputs.values():
             slot.close()
+        self.slots.state.close()
         self._gpu = self._ragged = None
         vars(self).pop("runner", None)
 

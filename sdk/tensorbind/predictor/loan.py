@@ -43,5 +43,5 @@ def end_loan(lent: Predictor) -> None:
     lent._guard = _ENDED_GUARD
     for given in lent._inputs.values():
         given._slot = given._input = _ENDED_SLOT
-    for result in lent._outputs.values():
+    for result in (*lent._outputs.values(), *lent._views.values()):
         result._slot = result._output = _ENDED_SLOT

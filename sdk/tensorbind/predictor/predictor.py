@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
@@ -14,6 +14,7 @@ import numpy as np
 from tensorbind.config import Config
 from tensorbind.config.base import brief
 from tensorbind.config.config import CONFIG_SUFFIXES, MAX_TIMEOUT
+from tensorbind.dtypes import Array
 from tensorbind.errors import ArgumentError, ConfigError, UsageError
 from tensorbind.graph.specs import TensorSpec
 from tensorbind.memory.cuda.allocator import trim_caches
@@ -71,8 +72,13 @@ class Predictor:
         self._executor = executor = Executor(session, callers)
         self._guard, self._slots = executor.guard, executor.slots
         self._make_handles(leased=False)
-        self._input_names = [name for name in self._inputs if name not in session.overridable]
-        self._state_pairs = {pair.output: pair.input for pair in executor.pairs}
+        plan = session.state_plan
+        unlisted = (
+            session.overridable.union(plan.made, (each.input for each in plan.pieces))
+            if plan
+            else session.overridable
+        )
+        self._input_names = [name for name in self._inputs if name not in unlisted]
         # The inputs that `run` and `predict` can give for one call only. State goes on.
         self._transient = [name for name in self._inputs if name not in self._slots.state.slots]
         self._timeout = session.config.timeout
@@ -83,6 +89,9 @@ class Predictor:
         inputs, outputs = self._slots.inputs.items(), self._slots.outputs.items()
         self._inputs = {name: self.input_handle_type._over(slot) for name, slot in inputs}
         self._outputs = {name: self.output_handle_type._over(slot, leased=leased) for name, slot in outputs}
+        self._views = {
+            name: self.output_handle_type._over(slot) for name, slot in self._slots.state.views.items()
+        }
 
     def config(self) -> Config:
         return self._config
@@ -121,7 +130,7 @@ class Predictor:
         return {"runs": self._guard.control.runs} | {n: counts[n] for n in ("binds", "allocations", "reruns")}
 
     def get_input_names(self) -> list[str]:
-        """The inputs in the model's order. Overridable initializers are only in `input_specs`."""
+        """The inputs in the model's order. Overridable and made ones are only in `input_specs`."""
         return list(self._input_names)
 
     def get_output_names(self) -> list[str]:
@@ -130,12 +139,12 @@ class Predictor:
     def get_input_handle(self, name: str) -> InputHandle:
         """The input's Tensor, which is the same object for the predictor's life."""
         self._check_open()
-        return feeding.find(self._inputs, name, "input")
+        return self._view_or(self._inputs, name, "input")  # type: ignore[no-any-return]
 
     def get_output_handle(self, name: str) -> OutputHandle:
         """The output's Tensor, which is the same object for the predictor's life."""
         self._check_open()
-        return feeding.find(self._outputs, name, "output")
+        return self._view_or(self._outputs, name, "output")  # type: ignore[no-any-return]
 
     get_input_tensor = get_input_handle
     get_output_tensor = get_output_handle
@@ -159,7 +168,7 @@ class Predictor:
         """
         guard, me = self._guard, get_ident()
         if inputs is not None or timeout is not None or guard.owner_thread != me or guard.inside:
-            limit = self._timeout if timeout is None else _time_limit(timeout)
+            limit = self._timeout if timeout is None else time_limit(timeout)
             if inputs is None:
                 return guard.call(self._executor.run, limit)
             return guard.call(self._run_on, (inputs, limit, self._executor.as_tensors))
@@ -176,7 +185,7 @@ class Predictor:
                 f"predict() takes a dict with the keys {self._input_names}, but it got a "
                 f"{type(inputs).__name__}. Name the inputs, or pass a list to run()."
             )
-        limit = self._timeout if timeout is None else _time_limit(timeout)
+        limit = self._timeout if timeout is None else time_limit(timeout)
         results: dict[str, Any] = self._guard.call(self._run_on, (inputs, limit, self._executor.as_arrays))
         return results
 
@@ -186,7 +195,7 @@ class Predictor:
         The future gives what `predict` does if `inputs` is a dict, and otherwise the outputs as read-only
         Tensors. `inputs` are copied before this returns. Leave shared and viewed inputs alone until the end.
         """
-        limit = self._timeout if timeout is None else _time_limit(timeout)
+        limit = self._timeout if timeout is None else time_limit(timeout)
         executor, future = self._executor, RunFuture(self._guard.control)
 
         def start() -> None:
@@ -257,7 +266,7 @@ class Predictor:
 
     def state_pairs(self) -> dict[str, str]:
         """For each output that is fed back, its input."""
-        return dict(self._state_pairs)
+        return dict(self._executor.fed_back)
 
     def get_state(self) -> SavedState:
         """A copy of the state by input name, which the caller owns and may pickle. Blocks."""
@@ -270,6 +279,18 @@ class Predictor:
     def reset_state(self) -> None:
         """Start the next run from the initial state."""
         self._guarded(self._slots.state.reset)
+
+    def reorder_state(self, rows: Sequence[int] | Array) -> None:
+        """Make row `i` of the state what row `rows[i]` was. Rows may repeat or go. It stays in its place."""
+        self._change_state(lambda: self._slots.state.reorder(rows, self._executor.state_plan))
+
+    def truncate_state(self, length: int | Sequence[int] | Array) -> None:
+        """Keep the first `length` tokens of each row's cache. With state="auto", rows may differ."""
+        self._change_state(partial(self._slots.state.truncate, length))
+
+    def state_lengths(self) -> list[int]:
+        """The tokens in each row's cache. There are no rows before the first run."""
+        return self._guarded(partial(self._slots.state.lengths, self._executor.state_plan))
 
     def end_profiling(self) -> Path:
         """Stop profiling, for clones too, and give the trace file."""
@@ -310,6 +331,16 @@ class Predictor:
         if (obstacle := self._guard.obstacle) is not None and obstacle is not refusals.in_flight:
             raise obstacle()
 
+    def _view_or(self, handles: Mapping[str, Any], name: str, role: str) -> Any:
+        return feeding.find(
+            self._views if isinstance(name, str) and name in self._views else handles, name, role
+        )
+
+    def _change_state(self, change: Callable[[], None]) -> None:
+        if not self._executor.fed_back:
+            raise UsageError("This predictor has no state. Create it with Config(model, state='auto').")
+        self._guarded(change)
+
     def _session(self) -> Session:
         runner = vars(self._executor).get("runner")  # First, since another thread may be closing it.
         self._check_open()
@@ -336,7 +367,7 @@ class Predictor:
         return feeding.by_name(inputs, self._input_names, required)
 
 
-def _time_limit(timeout: object) -> float:
+def time_limit(timeout: object) -> float:
     is_number = type(timeout) in (float, int) or isinstance(timeout, np.floating | np.integer)
     if not is_number or not 0 < timeout <= MAX_TIMEOUT:  # type: ignore[operator]
         raise ArgumentError(

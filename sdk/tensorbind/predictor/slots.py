@@ -10,10 +10,12 @@ from tensorbind.predictor.formatted import FormattedInputSlot
 from tensorbind.predictor.inputs import InputSlot
 from tensorbind.predictor.objects import ObjectInputSlot, ObjectOutputSlot
 from tensorbind.predictor.outputs import OutputSlot
+from tensorbind.predictor.state.auto import AutoState
 from tensorbind.predictor.state.loop import StateLoop
 from tensorbind.predictor.state.pairs import Pair
 from tensorbind.predictor.state.sizes import InputSizes
 from tensorbind.predictor.state.slot import StateSlot
+from tensorbind.predictor.state.stepper import Stepper
 from tensorbind.predictor.workspace import StateValues, Workspace
 from tensorbind.runtime.runner import Regions, Values
 from tensorbind.tensor.region import Region
@@ -28,6 +30,7 @@ class Slots:
         places: Mapping[str, Place],
         workspace: Workspace,
         formats: Mapping[str, InputFormat],
+        stepper: Stepper | None,
     ) -> None:
         self.workspace = workspace
         fed, fed_back = {pair.input: pair for pair in pairs}, {pair.output for pair in pairs}
@@ -50,7 +53,9 @@ class Slots:
             for spec in inputs
             if spec.name in fed
         }
-        self.state = StateLoop({name: state[name] for name in fed}, sizes, workspace)
+        self.loop = StateLoop({name: state[name] for name in fed}, sizes, workspace)
+        self.auto = AutoState(stepper, workspace) if stepper else None
+        self.state = self.auto or self.loop
         self.inputs = {spec.name: state.get(spec.name) or self._given[spec.name] for spec in inputs}
         self.outputs = {
             spec.name: (OutputSlot if spec.is_bindable else ObjectOutputSlot)(
@@ -66,7 +71,7 @@ class Slots:
             if (value := slot.feed()) is not None:
                 feeds[name] = value
         if state is not None:
-            self.state.check_batch(state)
+            self.loop.check_batch(state)
             # Pinned, so that the run does not take their buffers for its results.
             feeds |= {name: region.pinned() for name, region in state.regions.items() if region}
         return feeds, self.workspace.targets

@@ -28,8 +28,10 @@ def warm_up(
         _fill_with_zeros(feeding.find(scratch.inputs, name, "input"), shape)
     given = {name: known for name, slot in scratch.inputs.items() if (known := slot.known_shape())}
     sizes = named_sizes([slot.spec for slot in scratch.inputs.values()], given)
+    first_only = executor.state_plan().first_only if scratch.auto else []
     for name, slot in executor.slots.inputs.items():
-        if (stand_in := scratch.inputs[name]).known_shape() is None and not slot.spec.optional:
+        is_needed = not slot.spec.optional or name in first_only
+        if (stand_in := scratch.inputs[name]).known_shape() is None and is_needed:
             _stand_in_for(slot, scratch, sizes, use_its_data=not inputs and not shapes)
             for dim, size in named_sizes([slot.spec], {name: stand_in.shape()}).items():
                 sizes.setdefault(dim, size)

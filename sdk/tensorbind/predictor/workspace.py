@@ -10,6 +10,7 @@ from tensorbind.memory.storage import Storage
 from tensorbind.place import Place
 from tensorbind.predictor.abandoned import AbandonedInput
 from tensorbind.predictor.guard import Guard
+from tensorbind.predictor.rows import Rows
 from tensorbind.runtime.table import Outputs
 from tensorbind.tensor.lod import LoD
 from tensorbind.tensor.region import Region
@@ -19,10 +20,12 @@ from tensorbind.tensor.shapes import Shape
 class StateValues:
     """All of the state, by input name. Only a draft changes, so one assignment restores any other."""
 
-    __slots__ = ("is_draft", "key", "pending", "regions", "shared")
+    __slots__ = ("is_draft", "key", "pending", "regions", "rows", "shared")
 
-    def __init__(self, regions: dict[str, Region | None]) -> None:
+    def __init__(self, regions: dict[str, Region | None], rows: Rows = ()) -> None:
         self.regions = regions
+        # Under state="auto", in place of `regions`.
+        self.rows = rows
         self.pending: dict[str, Shape | None] = {}
         self.shared: dict[str, bool] = {}
         self.is_draft = False

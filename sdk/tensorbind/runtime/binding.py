@@ -25,8 +25,14 @@ def bind(
     inputs: Mapping[str, Region],
     outputs: Mapping[str, Region],
     ort_allocated: Mapping[str, Place],
+    in_place: Mapping[str, str],
 ) -> Any:
-    """A binding of contiguous regions. It holds none of them. The `ort_allocated` outputs come first."""
+    """A binding of contiguous regions. It holds none of them. The `ort_allocated` outputs come first.
+
+    `in_place` gives the input whose memory an output shares.
+    """
+    if in_place:
+        outputs = {**outputs, **{name: inputs[source] for name, source in in_place.items()}}
     binding = model.new_binding()
     for name, place in ort_allocated.items():
         binding.bind_output(name, ort_device(place))

@@ -150,7 +150,8 @@ class CudaRunner(Runner):
         return tuple(region.host().tobytes() for region in read)
 
     def _signature(self, inputs: Regions) -> Hashable:
-        return super()._signature(inputs), self._host_values(inputs)
+        caches = [inputs[name].address for name in self.session.in_place.values()]
+        return super()._signature(inputs), self._host_values(inputs), *caches
 
     def _may_copy_at_bind(self, inputs: Regions) -> bool:
         # Host inputs that are in the signature get a new binding whenever their values change.
@@ -165,7 +166,7 @@ class CudaRunner(Runner):
         elif self._host_values(inputs) is None:
             graphs.decline(f"More than {MOST_HOST_BYTES} bytes of input are read on the host.")
         elif graphs.wants(signature):
-            graphs.capture(signature, session.model, inputs, results)
+            graphs.capture(signature, session.model, inputs, results, session.in_place)
 
     def __del__(self) -> None:
         # Its bindings hold the model, which must go with the Session, under its lock.

@@ -10,7 +10,9 @@ from tensorbind.config import Config
 from tensorbind.errors import ConfigError, TensorbindError
 from tensorbind.graph import catalogue
 from tensorbind.graph.outline import is_ort_format, may_have
+from tensorbind.graph.state_plan import StatePlan
 from tensorbind.place import Place
+from tensorbind.runtime.context_limit import stated_limit
 from tensorbind.runtime.diagnose.external_data import locations_for_bytes
 from tensorbind.runtime.diagnose.source import skeleton
 from tensorbind.runtime.engine import CPU_PROVIDER, CUDA_PROVIDER
@@ -41,6 +43,7 @@ class Prepared:
     output_shapes: dict[str, list[Any]] = field(default_factory=dict)
     """What onnxruntime would have said of the outputs without the passes."""
     discard: Callable[[], None] | None = None
+    state_plan: StatePlan | None = None
 
 
 def load(config: Config, place: Place, threads: int, open_model: Callable[[Config], T]) -> tuple[T, Prepared]:
@@ -61,9 +64,9 @@ def load(config: Config, place: Place, threads: int, open_model: Callable[[Confi
 
 
 def prepare(config: Config, device: str, few_threads: bool) -> Prepared:
-    """Blocks while a model is rewritten, unless it is cached. It raises only for `inputs` and `outputs`."""
+    """Blocks while a model is rewritten, unless it is cached. It raises only for what the Config asks."""
     names, obstacle = chosen_passes(config, device)
-    is_edited = bool(config.inputs or config.outputs)
+    is_edited = bool(config.inputs or config.outputs or config.state == "auto")
     if not names and not is_edited:
         return Prepared(config, AppliedPasses({}, {"all": obstacle} if obstacle else {}))
     try:
@@ -80,17 +83,18 @@ def prepare(config: Config, device: str, few_threads: bool) -> Prepared:
 
 def chosen_passes(config: Config, device: str) -> tuple[list[str], str | None]:
     """The passes that are worth a try, or why none is allowed."""
-    others = {provider.name for provider in config.providers} - {CPU_PROVIDER, CUDA_PROVIDER}
     if not config.passes:
         return [], "passes is off"
     if config.passes == "auto" and config.optimization != "all":
         return [], f"optimization is {config.optimization!r}"
-    if config.passes == "auto" and (others or (device == "cuda" and config.cuda.tensorrt)):
+    if config.passes == "auto" and _has_other_provider(config, device):
         return [], "another provider than the CPU's and CUDA's runs the model"
     if is_ort_format(data := skeleton(config.model)):
         return [], "the model is in onnxruntime's own format"
-    names = catalogue.PASSES if config.passes == "auto" else config.passes
+    names = list(catalogue.PASSES if config.passes == "auto" else config.passes)
     added = ("Gather", "ReduceMean") if set((config.outputs or {}).values()) - {"all"} else ()
+    if config.state != "auto" or not _may_append(config, device):
+        names = [name for name in names if name != catalogue.IN_PLACE]
     return catalogue.worth_trying(names, lambda each: each in added or may_have(data, each), device), None
 
 
@@ -104,14 +108,17 @@ def _rewritten(config: Config, names: list[str], device: str, few_threads: bool)
             if model is None
             else config.model_copy(update={"model": model, "external_data_dir": folder, "inputs": {}})
         )
-        return Prepared(
-            changed, AppliedPasses(record["applied"], record["left_out"]), record["shapes"], discard
-        )
+        passes, plan = AppliedPasses(record["applied"], record["left_out"]), record.get("state")
+        return Prepared(changed, passes, record["shapes"], discard, plan and _fitted(plan, config, device))
 
     # A model in bytes may have been decrypted.
     cache = ModelCache(config) if isinstance(config.model, Path) or config.optimized_cache else None
     if cache:
-        selection = config.inputs, config.outputs and (config.outputs, config.state, config.ragged)
+        selection = (
+            config.inputs,
+            config.state == "auto",
+            config.outputs and (config.outputs, config.state, config.ragged),
+        )
         key = cache.key(catalogue.VERSION, version(), names, device, few_threads, selection, locations)
         if (record := cache.record(key)) is not None:
             return prepared(
@@ -131,3 +138,22 @@ def _rewritten(config: Config, names: list[str], device: str, few_threads: bool)
     if cache and cache.add(key, write) and pieces:
         return prepared(cache.path(key), record, lambda: cache.remove(key))
     return prepared(b"".join(pieces) or None, record)
+
+
+def _has_other_provider(config: Config, device: str) -> bool:
+    others = {provider.name for provider in config.providers} - {CPU_PROVIDER, CUDA_PROVIDER}
+    return bool(others) or (device == "cuda" and config.cuda.tensorrt)
+
+
+def _may_append(config: Config, device: str) -> bool:
+    """Casts around a cache, or another provider, would copy it."""
+    return not (device == "cuda" and config.cuda.float16) and not _has_other_provider(config, device)
+
+
+def _fitted(record: dict[str, Any], config: Config, device: str) -> StatePlan:
+    """A plan, with what does not follow from the model's own files."""
+    plan = StatePlan.from_record(record)
+    if plan.limit is None and any(piece.kind == "grows" for piece in plan.pieces):
+        plan.limit = stated_limit(config.model)
+    plan.in_place &= _may_append(config, device)
+    return plan

@@ -1,5 +1,6 @@
 """Gives `graph/` a model's files, and the means to run parts of it. The weights stay where they are."""
 
+import dataclasses
 import math
 import re
 from collections.abc import Callable, Mapping
@@ -11,6 +12,8 @@ import onnx
 
 from tensorbind.config import Config
 from tensorbind.errors import ConfigError, ModelError, RunError
+from tensorbind.graph.analysis.stepping import plan_outputs, plan_state
+from tensorbind.graph.catalogue import IN_PLACE
 from tensorbind.graph.editing import Target
 from tensorbind.graph.outline import (
     OWN_FILE,
@@ -22,8 +25,9 @@ from tensorbind.graph.outline import (
 )
 from tensorbind.graph.preprocessing import preprocess
 from tensorbind.graph.reading import parse_model, read_model
-from tensorbind.graph.rewriting import Pass, Rewritten, apply_passes, passes_named
+from tensorbind.graph.rewriting import Pass, Rewritten, apply_passes, passes_named, with_cache_in_place
 from tensorbind.graph.selecting import select_outputs
+from tensorbind.graph.state_plan import StatePlan
 from tensorbind.graph.verification import Sample
 from tensorbind.graph.walking import all_tensors, relocate, subgraphs
 from tensorbind.place import CPU, Place
@@ -31,27 +35,39 @@ from tensorbind.runtime import loading, options
 from tensorbind.runtime.diagnose.external_data import data_folder, external_data_problem
 from tensorbind.runtime.diagnose.source import contents, skeleton
 from tensorbind.runtime.engine import CPU_PROVIDER
-from tensorbind.runtime.environment import ort
+from tensorbind.runtime.environment import ort, release
 from tensorbind.runtime.failures import tidy
+
+# The first release whose GroupQueryAttention takes `query_seqlens`.
+_QUERY_LENGTHS = 1, 32
 
 
 def selected_graph(config: Config) -> onnx.ModelProto | None:
     """The model without its weights, with the Config's outputs. None if it is no ONNX model."""
-    model = None if is_ort_format(data := skeleton(config.model)) else read_model(data)
-    if model is None or config.outputs is None:
-        return model
-    wanted, ragged = dict(config.outputs), config.ragged
-    patterns = [re.compile(".*".join(map(re.escape, each.split("*")))) for each in config.state or ()]
+    model = _unweighted(config)
+    if model is not None and config.outputs:
+        _select(model, config, plan_state(model) if config.state == "auto" else None)
+    return model
+
+
+def _unweighted(config: Config) -> onnx.ModelProto | None:
+    return None if is_ort_format(data := skeleton(config.model)) else read_model(data)
+
+
+def _select(model: onnx.ModelProto, config: Config, plan: StatePlan | None) -> None:
+    wanted, ragged = dict(config.outputs or {}), config.ragged
+    state = plan.fed_back() if plan else config.state or ()
+    patterns = [re.compile(".*".join(map(re.escape, each.split("*")))) for each in state]
     for name in (value.name for value in model.graph.output):
         if any(pattern.fullmatch(name) for pattern in patterns) and wanted.setdefault(name, "all") != "all":
             raise ConfigError(f"outputs: {name!r} is state, so it cannot be reduced. Use 'all'.")
-    masks: dict[str, Any] | None = None
+    # The masks that state="auto" makes hide none of a step's own tokens.
+    masks: dict[str, Any] | None = {} if plan and plan.made else None
     if ragged is not None:
         made = [(setting, name) for setting, name, _ in ragged.made()]
         masks = {name: ragged.mask_values[0] for setting, name in made if setting == "mask"}
         masks = masks or dict.fromkeys((name for setting, name in made if setting == "lengths"))
     select_outputs(model, wanted, masks)
-    return model
 
 
 def rewrite(
@@ -65,19 +81,30 @@ def rewrite(
         raise problem
     folder = data_folder(config.model, config.external_data_dir, list(locations))
     with contents(config.model) as data:
-        if (model := selected_graph(config)) is None:
+        if (model := _unweighted(config)) is None:
             loading.load(config, CPU, [(CPU_PROVIDER, {})])  # If it is no model at all, this says why.
             raise ConfigError(
-                "inputs and outputs need an .onnx model, not onnxruntime's own format. Use the original."
+                "inputs, outputs and state='auto' need an .onnx model, not onnxruntime's own format. "
+                "Use the original."
             )
         place = (
             Place(config.device if config.device.startswith("cuda") else "cuda") if device == "cuda" else CPU
         )
-        passes, read = passes_named(names), partial(_read, data, folder)
-        result = apply_passes(
-            model, passes, partial(load_part, place=place), read, Target(device, few_threads)
-        )
+        plan = plan_state(model) if config.state == "auto" else None
+        if config.outputs:
+            _select(model, config, plan)
+        if plan:
+            plan_outputs(model, plan, config.outputs or {})
+        means = partial(load_part, place=place), partial(_read, data, folder), Target(device, few_threads)
+        first = Rewritten(model, {}, {})
+        if plan and not plan.in_place and IN_PLACE in names:
+            first, plan = with_cache_in_place(
+                model, plan, *means, has_query_lengths=release() >= _QUERY_LENGTHS
+            )
+        rest = apply_passes(first.model, passes_named(name for name in names if name != IN_PLACE), *means)
+        result = Rewritten(rest.model, first.applied | rest.applied, first.rejected | rest.rejected)
         record: dict[str, Any] = {"applied": result.applied, "left_out": result.rejected, "shapes": {}}
+        record["state"] = plan and dataclasses.asdict(plan)
         if not result.applied and config.outputs is None and not config.inputs:
             return [], record
         if result.applied:
@@ -111,7 +138,11 @@ def load_part(model: bytes, place: Place = CPU) -> Callable[[Sample], dict[str, 
     settings = ort().SessionOptions()
     settings.intra_op_num_threads, settings.log_severity_level, settings.enable_cpu_mem_arena = 1, 4, False
     try:
-        if place.is_cuda and b"com.microsoft" in model and b"MultiHeadAttention" in model:
+        if (
+            place.is_cuda
+            and b"com.microsoft" in model
+            and re.search(b"(MultiHead|GroupQuery)Attention", model)
+        ):
             config = Config(model, device=str(place), threads=1, cuda={"tf32": False})
             session = loading.load(config, place, options.providers(config, place, None)).session
         else:

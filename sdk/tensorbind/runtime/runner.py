@@ -145,7 +145,7 @@ class Runner:
             products.check(inputs, zeroed=written)
         self.counts["binds"] += 1
         try:
-            binding = bind(self.session.model, inputs, written, ort_allocated)
+            binding = bind(self.session.model, inputs, written, ort_allocated, self.session.in_place)
         except Exception as error:
             raise run_failure(error, self.session.place, inputs) from None
         launch: Callable[[Any], object] = partial(self.session.model.run_bound, binding)

@@ -15,6 +15,7 @@ from tensorbind.config import Config
 from tensorbind.errors import ConfigError, DeviceError, GraphCaptureError, ModelError
 from tensorbind.graph.outline import may_be_random
 from tensorbind.graph.specs import spec_of
+from tensorbind.graph.state_plan import Piece, StatePlan
 from tensorbind.locks import SafeLock
 from tensorbind.memory.cuda.allocator import trim_caches
 from tensorbind.memory.cuda.stream import Stream
@@ -36,6 +37,8 @@ from tensorbind.runtime.failures import run_failure
 
 if TYPE_CHECKING:
     import onnx
+
+    from tensorbind.graph.analysis.flow import Flow
 
 _logger = logging.getLogger("tensorbind")
 
@@ -80,6 +83,27 @@ class Session:
             return None
         return graph if self.is_current() else None
 
+    def may_grow(self, output: str, fed: str, axis: int) -> bool:
+        """False if the graph shows that a step does not add to this axis of a state input."""
+        from tensorbind.graph.analysis.state import may_grow
+
+        return self._flow is None or may_grow(self._flow, output, fed, axis)
+
+    def plan_for(self, pieces: list[Piece]) -> StatePlan:
+        """How to step the state that the Config gives in pairs."""
+        from tensorbind.graph.analysis.rows import UNREADABLE
+        from tensorbind.graph.analysis.stepping import plan_pairs
+
+        if self.graph is None:
+            return StatePlan(pieces, obstacle=UNREADABLE)
+        return plan_pairs(self.graph, pieces)
+
+    @cached_property
+    def _flow(self) -> "Flow | None":
+        from tensorbind.graph.analysis.flow import Flow
+
+        return None if self.graph is None else Flow(self.graph)
+
     def loaded_again(self) -> "Session":
         """Another load of the same model. If the files no longer hold that model, it is this one."""
         if self.is_current() and (other := Session(self.config)).version == self.version:
@@ -112,7 +136,7 @@ class Session:
             self.model, prepared = optimizing.load(
                 config, CPU, self.threads, lambda c: loading.load(c, CPU, providers)
             )
-        self.passes = prepared.passes
+        self.passes, self.state_plan = prepared.passes, prepared.state_plan
         self._read_interface(prepared)
 
     def _load_on_gpu(self, config: Config) -> None:
@@ -147,7 +171,10 @@ class Session:
         self.inputs += [
             spec_of(value, is_scalar=value.name in scalars, optional=True) for value in overridable
         ]
-        self.outputs = list({v.name: spec_of(v, is_scalar=v.name in scalars) for v in outputs}.values())
+        # Each of these outputs is bound to the memory of its input, and is no result.
+        self.in_place = plan.fed_back() if (plan := self.state_plan) and plan.in_place else {}
+        shown = (value for value in outputs if value.name not in self.in_place)
+        self.outputs = list({v.name: spec_of(v, is_scalar=v.name in scalars) for v in shown}.values())
         # A model that can be captured is known not to be random.
         is_random = not self.graphs.enabled and may_be_random(skeleton(self.config.model))
         self.may_run_twice = not is_random and not self.config.custom_ops

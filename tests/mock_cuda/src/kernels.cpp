@@ -491,10 +491,12 @@ Work gather(const Arguments& a) {
     };
 }
 
-// The offset of each element is that of its place on the other axes, plus its index along this one.
+// GatherElements and ScatterElements. The offset of each element is that of its place on the other axes,
+// plus its index along this one.
 Work gather_elements(const Arguments& a) {
     auto& offsets = a.kernel.template_arguments[3];
-    if (!a.flag(2) || offsets.find("true>") != offsets.npos) throw NotModelled{};
+    bool assigns = a.kernel.template_arguments[4].find("FuncAssignment") != std::string::npos;
+    if (!assigns || offsets.find("true>") != offsets.npos) throw NotModelled{};
     struct OfMatrix {
         Divisor columns;
         int32_t input_columns;
@@ -516,11 +518,15 @@ Work gather_elements(const Arguments& a) {
         elsewhere = strided(of.rank, of.output, input);
     }
     return [=, in = a.pointer(0), indices = a.pointer(1), out = a.pointer(2), length = a.integer(3),
-            stride = a.integer(4), count = a.integer(7)] {
+            stride = a.integer(4), count = a.integer(7), gathers = a.flag(2)] {
         Array chosen = indices.read(count);
-        rearrange(in, out, count, [&](size_t i) {
+        Index place = [&](size_t i) {
             return elsewhere(i) + (int64_t(chosen[i]) + (chosen[i] < 0 ? length : 0)) * stride;
-        })();
+        };
+        if (gathers) return rearrange(in, out, count, place)();
+        Array from = in.read(count), to = out.write(span(place, count));
+        size_t size = out.type.size;
+        for (int64_t i = 0; i < count; i++) memcpy(to.bytes + place(i) * size, from.bytes + i * size, size);
     };
 }
 

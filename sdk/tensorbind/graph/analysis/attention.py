@@ -7,6 +7,7 @@ from onnx import NodeProto
 
 from tensorbind.graph.editing import Graph, is_operator
 from tensorbind.graph.facts import Facts
+from tensorbind.graph.operators import FLOAT_TYPES
 from tensorbind.graph.walking import attributes_of
 
 _BY_HEAD = [0, 1, 2, 3]
@@ -41,10 +42,10 @@ class Attention:
     width: int
 
 
-def find_attention(graph: Graph) -> Iterator[Attention]:
-    """The graph may be edited along the way."""
+def find_attention(graph: Graph, *, mixed: bool = False) -> Iterator[Attention]:
+    """The graph may be edited along the way. With `mixed`, its parts may be in different float types."""
     for softmax in graph.find("Softmax"):
-        if found := _around(graph, softmax):
+        if found := _around(graph, softmax, mixed):
             yield found
 
 
@@ -68,7 +69,7 @@ def without_repeats(graph: Graph, operand: Operand) -> Operand:
     return operand
 
 
-def _around(graph: Graph, softmax: NodeProto) -> Attention | None:
+def _around(graph: Graph, softmax: NodeProto, mixed: bool) -> Attention | None:
     nodes, weights, zeroes_nan = [softmax], softmax.output[0], False
     if not any(is_operator(each, "Cast", "Dropout", "MatMul", "Where") for each in graph.readers(weights)):
         return None
@@ -78,7 +79,7 @@ def _around(graph: Graph, softmax: NodeProto) -> Attention | None:
         return None
     while not (product := graph.only_reader(weights, "MatMul")):
         readers = {node.op_type: node for node in graph.readers(weights)}
-        if (node := graph.only_reader(weights)) is not None and _changes_nothing(facts, node):
+        if (node := graph.only_reader(weights)) is not None and _changes_nothing(facts, node, mixed):
             nodes.append(node)
         elif (
             len(graph.readers(weights)) == 2
@@ -103,7 +104,7 @@ def _around(graph: Graph, softmax: NodeProto) -> Attention | None:
     ):
         if scaled := _scaled(graph, node):
             scores, scale = scaled[0], scale * scaled[1]
-        elif _changes_nothing(facts, node):
+        elif _changes_nothing(facts, node, mixed):
             scores = node.input[0]
         elif is_operator(node, "Add"):
             at = int(not _leads_to_product(graph, node.input[0]))
@@ -113,8 +114,11 @@ def _around(graph: Graph, softmax: NodeProto) -> Attention | None:
         nodes.append(node)
     if node is None or not is_operator(node, "MatMul") or not graph.only_reader(scores):
         return None
-    query, key = _operand(graph, node.input[0], _BY_HEAD), _operand(graph, node.input[1], [0, 1, 3, 2])
-    value = _operand(graph, product.input[1], _BY_HEAD)
+    query, key = (
+        _operand(graph, node.input[0], _BY_HEAD, mixed),
+        _operand(graph, node.input[1], [0, 1, 3, 2], mixed),
+    )
+    value = _operand(graph, product.input[1], _BY_HEAD, mixed)
     if any(len(facts.dims.get(each.source, ())) != 4 for each in (query, key, value)):
         return None
     q, k, v = ([facts.dims[each.source][axis] for axis in each.order] for each in (query, key, value))
@@ -136,10 +140,13 @@ def _leads_to_product(graph: Graph, name: str) -> bool:
     return False
 
 
-def _changes_nothing(facts: Facts, node: NodeProto) -> bool:
+def _changes_nothing(facts: Facts, node: NodeProto, mixed: bool) -> bool:
     if is_operator(node, "Dropout"):
         return len(node.input) < 3 and len(node.output) == 1
-    return is_operator(node, "Cast") and facts.types.get(node.input[0]) == attributes_of(node)["to"]
+    if not is_operator(node, "Cast"):
+        return False
+    types = {facts.types.get(node.input[0]), attributes_of(node)["to"]}
+    return len(types) == 1 or (mixed and types <= FLOAT_TYPES)
 
 
 def _scaled(graph: Graph, node: NodeProto) -> tuple[str, float] | None:
@@ -152,12 +159,12 @@ def _scaled(graph: Graph, node: NodeProto) -> tuple[str, float] | None:
     return None
 
 
-def _operand(graph: Graph, name: str, order: list[int]) -> Operand:
+def _operand(graph: Graph, name: str, order: list[int], mixed: bool) -> Operand:
     found, facts = Operand(name, order), graph.trusted_shapes
     while (node := graph.producer(found.source)) is not None:
         if scaled := _scaled(graph, node):
             found.source, found.scale = scaled[0], found.scale * scaled[1]
-        elif _changes_nothing(facts, node):
+        elif _changes_nothing(facts, node, mixed):
             found.source = node.input[0]
         elif is_operator(node, "Transpose") and len(permutation := attributes_of(node).get("perm", ())) == 4:
             found.source, found.order = node.input[0], [permutation[axis] for axis in found.order]

@@ -334,3 +334,9 @@ def _fused(node: _Node) -> list[AxisMap]:
         {0: 0} if index in _BATCHED_OPERANDS[node.op] and rank else {}
         for index, rank in enumerate(node.ranks)
     ]
+
+
+@_rule(names("GroupQueryAttention", MICROSOFT))
+def _group_query(node: _Node) -> list[AxisMap]:
+    # Not with a bias, which may be broadcast, or with a cache that is quantised.
+    return [] if any(node.proto.input[10:]) else [*[{0: 0}] * 6, {}, {}, {}, {0: 0}]

@@ -7,6 +7,7 @@ import onnx
 
 from tensorbind.graph.analysis.padding import PaddingTracer
 from tensorbind.graph.analysis.tracing import Along, AxisTracer, Level, Trace
+from tensorbind.graph.facts import Dims
 from tensorbind.graph.operators import SIZED_BY_DATA
 from tensorbind.graph.reading import required_inputs
 from tensorbind.graph.shapes import GraphShapes
@@ -51,6 +52,10 @@ class Rows:
             if not self.are_apart(name, axis):
                 return f"output {name!r} does not have a row for each row of the inputs"
         return None
+
+    def dims(self, name: str) -> Dims:
+        """The shape of a value, or no axes if it is not known."""
+        return self._shapes.dims.get(name, [])
 
     def are_apart(self, name: str, axis: int = 0) -> bool:
         """Whether each index of this axis of a value is one row's own."""

@@ -136,7 +136,7 @@ class AxisTracer:
             return UNTOUCHED if self._traces.get(node.input[0], UNTOUCHED) == UNTOUCHED else self.lost(node)
         if op == CHOICE:
             return self._choice(node)
-        if (index := self._index(node)) or (index := self._own_places(node)):
+        if index := self._index(node) or self._own_places(node) or self._own_writes(node):
             return self._checked(node, name, index)
         sizing = [
             at for at in _SIZING.get(op, ()) if at < len(node.input) and node.input[at] in shapes.elements
@@ -326,13 +326,8 @@ class AxisTracer:
         (along,), maps, indices = data.along, passing_axes(shapes, node), [node.input[1]]
         if maps is None or along.axis in maps[0] or along.outer != 1:
             return None
-        joined = shapes.producers.get(indices[0])
         if op == "GatherND":
-            parts = list(joined.input) if joined is not None and operator_name(joined) == "Concat" else []
-            *outer, depth = shapes.dims[indices[0]]
-            if len(parts) != depth or any(a.i for a in node.attribute):
-                return None
-            if any(shapes.dims.get(part) != [*outer, 1] for part in parts):
+            if not (parts := self._coordinates(node)):
                 return None
             indices = [parts.pop(along.axis), *parts]
         index, others = self._traces.get(indices[0], UNTOUCHED), [self[name] for name in indices[1:]]
@@ -345,3 +340,26 @@ class AxisTracer:
             return None
         (own,) = index.along
         return Trace(data.level, (Along(maps[1][own.axis], own.outer, along.fill),), data.cause)
+
+    def _own_writes(self, node: NodeProto) -> Trace | None:
+        """The trace of an assignment to a slice, in which each row writes to its own place."""
+        if operator_name(node) != "ScatterND" or self.indices_are_sound:
+            return None
+        data, parts = self[node.input[0]], self._coordinates(node)
+        if data.level is not Level.PROVED or len(data.along) != 1 or data.along[0].axis >= len(parts):
+            return None
+        (along,) = data.along
+        index = self._traces.get(parts.pop(along.axis), UNTOUCHED)
+        if index.step != 1 or index.is_offset or along.outer != 1:
+            return None
+        alike = all(self[name] == Trace(along=index.along) for name in (*parts, node.input[2]))
+        return data if alike else None
+
+    def _coordinates(self, node: NodeProto) -> list[str]:
+        """The values that a Concat joins into a GatherND's or ScatterND's indices: one for each axis."""
+        joined, dims = self.shapes.producers.get(node.input[1]), self.shapes.dims
+        if joined is None or operator_name(joined) != "Concat" or any(a.i for a in node.attribute):
+            return []
+        *outer, depth = dims.get(node.input[1], [None])
+        fits = len(joined.input) == depth and all(dims.get(part) == [*outer, 1] for part in joined.input)
+        return list(joined.input) if fits else []

@@ -1,16 +1,24 @@
 """The `state` setting, matched with a model's inputs and outputs."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeAlias
 
 from tensorbind.config import State
 from tensorbind.errors import ConfigError, DataTypeError, ShapeError, suggestion
 from tensorbind.graph.specs import Dim, TensorSpec
+from tensorbind.graph.state_plan import Kind, Piece
 from tensorbind.tensor.convert import to_array
 from tensorbind.tensor.shapes import parse_shape
 
 _NAMES_A_LENGTH = re.compile("past|seq|len|time|cache", re.IGNORECASE)
+# Exporters make these up from the tensor's name, so they say nothing of the axis.
+_GENERATED = re.compile(r"(_dynamic_axes_|_dim_?)\d+$")
+
+MayGrow: TypeAlias = Callable[[str, str, int], bool]
+"""Whether the graph lets an output be longer than an input on an axis."""
 
 
 @dataclass(frozen=True)
@@ -25,10 +33,20 @@ class Pair:
     """Whether the first shape rests on the state keeping its shape from run to run."""
     follows: tuple[tuple[int, str | None], ...]
     """The axes that must have the size of a named axis of another input, or for None the batch size."""
+    held: bool = False
+    assumed_growing: bool = False
+    """Whether only the names of axes say that it grows."""
+
+    def as_piece(self) -> Piece:
+        rows = self.follows[0][0] if len(self.follows) == 1 else None
+        if self.held:
+            return Piece(self.input, self.output, "held", list(self.initial), rows, self.initial.index(0))
+        kind: Kind = "fixed" if self.grows is None else "grows"
+        return Piece(self.input, self.output, kind, list(self.initial), rows, self.grows, self.fill)
 
 
 def find_pairs(
-    settings: Mapping[str, State], inputs: list[TensorSpec], outputs: list[TensorSpec]
+    settings: Mapping[str, State], inputs: list[TensorSpec], outputs: list[TensorSpec], may_grow: MayGrow
 ) -> list[Pair]:
     """The pairs in the order of the settings. Raises ConfigError for any that cannot work."""
     matched: dict[str, tuple[TensorSpec, TensorSpec, State]] = {}
@@ -44,7 +62,7 @@ def find_pairs(
             fed_back.add(output.name)
     others = [spec for spec in inputs if spec.name not in matched]
     given = {dim for spec in others for dim in spec.shape or () if isinstance(dim, str)}
-    return [_pair(output, fed, state, given) for output, fed, state in matched.values()]
+    return [_pair(output, fed, state, given, may_grow) for output, fed, state in matched.values()]
 
 
 def _matches(
@@ -79,7 +97,7 @@ def _matching(pattern: str, specs: Mapping[str, TensorSpec]) -> list[tuple[Tenso
     return [(spec, match.groups()) for name, spec in specs.items() if (match := expression.fullmatch(name))]
 
 
-def _pair(output: TensorSpec, fed: TensorSpec, state: State, given: set[str]) -> Pair:
+def _pair(output: TensorSpec, fed: TensorSpec, state: State, given: set[str], may_grow: MayGrow) -> Pair:
     subject = f"state: output {output.name!r} cannot feed input {fed.name!r}"
     _check_match(output, fed, subject)
     try:
@@ -100,7 +118,9 @@ def _pair(output: TensorSpec, fed: TensorSpec, state: State, given: set[str]) ->
     if declared is None:
         raise ConfigError(f"state: the model does not declare the shape of input {fed.name!r}. {long_form}")
     open_axes = [axis for axis, dim in enumerate(declared) if not isinstance(dim, int) and dim not in given]
-    grows = _growing_axis(state, declared, output.shape, open_axes, subject)
+    grows = _growing_axis(
+        state, declared, output.shape, open_axes, subject, partial(may_grow, output.name, fed.name)
+    )
     if state.shape is not None:
         # Exporters give one name to lengths that differ, so those are not held to it.
         batch = [
@@ -109,7 +129,7 @@ def _pair(output: TensorSpec, fed: TensorSpec, state: State, given: set[str]) ->
             if isinstance(dim, str) and dim in given and axis != grows and state.shape[axis]
             if "batch" in dim.lower() or not _NAMES_A_LENGTH.search(dim)
         ]
-        return Pair(output.name, fed.name, state.shape, grows, state.fill, False, tuple(batch))
+        return Pair(output.name, fed.name, state.shape, grows, state.fill, False, tuple(batch), state.held)
     batch_axes = [axis for axis in open_axes if axis != grows]
     if len(batch_axes) > 1:
         raise ConfigError(
@@ -119,7 +139,17 @@ def _pair(output: TensorSpec, fed: TensorSpec, state: State, given: set[str]) ->
         0 if axis == grows else None if axis in batch_axes else dim for axis, dim in enumerate(declared)
     ]
     follows = tuple((axis, dim) for axis, dim in enumerate(initial) if not isinstance(dim, int))
-    return Pair(output.name, fed.name, tuple(initial), grows, state.fill, grows is None, follows)
+    return Pair(
+        output.name,
+        fed.name,
+        tuple(initial),
+        grows,
+        state.fill,
+        grows is None,
+        follows,
+        False,
+        state.grows is None,
+    )
 
 
 def _check_match(output: TensorSpec, fed: TensorSpec, subject: str) -> None:
@@ -137,8 +167,15 @@ def _check_match(output: TensorSpec, fed: TensorSpec, subject: str) -> None:
 
 
 def _growing_axis(
-    state: State, declared: list[Dim], result: list[Dim] | None, open_axes: list[int], subject: str
+    state: State,
+    declared: list[Dim],
+    result: list[Dim] | None,
+    open_axes: list[int],
+    subject: str,
+    may_grow: Callable[[int], bool],
 ) -> int | None:
+    if state.held:
+        return None
     if state.grows is not None:
         if not -len(declared) <= state.grows < len(declared) or isinstance(declared[state.grows], int):
             raise ConfigError(f"{subject}: axis {state.grows} of {declared} cannot grow. Correct `grows`.")
@@ -150,5 +187,6 @@ def _growing_axis(
         and "batch" not in name.lower()
         and (after := result[axis] if result else None) != name
         and (after is not None or _NAMES_A_LENGTH.search(name))
+        and ((_NAMES_A_LENGTH.search(name) and not _GENERATED.search(name)) or may_grow(axis))
     ]
     return growing[0] if len(growing) == 1 else None

@@ -4,7 +4,8 @@ We record the provider's stream ourselves. In its own graph mode onnxruntime kee
 and a cuDNN handle for each thread that ever calls it, and frees none. Ours serve any thread, and can go.
 
 A replay uses the addresses of its capture. So each graph has buffers of its own, which no user ever sees:
-inputs are copied in and results copied out, on the device, around each replay.
+inputs are copied in and results copied out, on the device, around each replay. A cache that is appended to in
+place is the exception: it is bound itself, and its address is part of the graph's signature.
 """
 
 import weakref
@@ -57,34 +58,41 @@ class CudaGraph:
         stream: Stream,
         inputs: Mapping[str, Region],
         results: Mapping[str, Region],
+        in_place: Mapping[str, str],
     ) -> None:
         self.verified = False
+        caches = {name: inputs[name] for name in in_place.values()}
+        self._caches = [weakref.ref(region.storage) for region in caches.values()]
         self.inputs = {
             name: Region.allocate(region.dtype, region.shape, region.place)
             if region.place.is_cuda
             else copy_of(region, region.place, None)
             for name, region in inputs.items()
+            if name not in caches
         }
         self.outputs = {name: Region.allocate(r.dtype, r.shape, r.place) for name, r in results.items()}
         self._stream = stream
         storages = [region.storage for region in (*self.inputs.values(), *self.outputs.values())]
         stream.claim(*storages)
-        run = partial(model.run_bound, bind(model, self.inputs, self.outputs, {}))
+        run = partial(model.run_bound, bind(model, self.inputs | caches, self.outputs, {}, in_place))
         driver, device = stream.driver, stream.device
         self._handle = driver.capture(device, stream.handle, partial(run, run_options(config, ASYNCHRONOUS)))
         weakref.finalize(self, driver.destroy_graph, device, self._handle).atexit = False
 
     def replay(self, inputs: Mapping[str, Region], outputs: Mapping[str, Region]) -> None:
         """Queue the copies in, the graph and the copies out. Call it through `Stream.submit`."""
-        for name, region in inputs.items():
-            if self.inputs[name].place.is_cuda:  # Those that are read on the host are part of the signature.
-                copy_on(self._stream, self.inputs[name], region)
+        for name, own in self.inputs.items():
+            if own.place.is_cuda:  # Those that are read on the host are part of the signature.
+                copy_on(self._stream, own, inputs[name])
         self._stream.driver.launch_graph(self._stream.device, self._stream.handle, self._handle)
         for name, region in outputs.items():
             if region.place.is_cuda:
                 copy_on(self._stream, region, self.outputs[name])
             else:
                 copy_region(region, self.outputs[name], None)
+
+    def has_lost_its_cache(self) -> bool:
+        return any(reference() is None for reference in self._caches)
 
     def disagreement(self, results: Mapping[str, Region]) -> str | None:
         """The first output on which the last replay and a plain run differ. Downloads both, and blocks."""
@@ -154,6 +162,8 @@ class CudaGraphCache:
 
     def wants(self, signature: Hashable) -> bool:
         """Whether to capture after an ordinary run. "auto" waits until a signature comes a second time."""
+        if lost := [each for each, graph in self._graphs.items() if graph.has_lost_its_cache()]:
+            self._drop(lost)
         if len(self._graphs) >= self._config.cuda.max_graphs:
             self._reason = f"All {len(self._graphs)} graphs are in use. Raise cuda.max_graphs for more."
             return False
@@ -168,11 +178,12 @@ class CudaGraphCache:
         model: LoadedModel,
         inputs: Mapping[str, Region],
         results: Mapping[str, Region],
+        in_place: Mapping[str, str],
     ) -> None:
         """Capture a run like the one that gave `results`."""
         assert self._stream is not None
         try:
-            self._graphs[signature] = CudaGraph(model, self._config, self._stream, inputs, results)
+            self._graphs[signature] = CudaGraph(model, self._config, self._stream, inputs, results, in_place)
         except Exception as error:
             if isinstance(error, MemoryError) or is_out_of_memory(str(error)):
                 self.decline(f"There was no memory for a graph: {tidy(str(error))}")
@@ -189,7 +200,12 @@ class CudaGraphCache:
 
     def clear(self) -> None:
         """Drop every graph. Blocks until their queued replays are done."""
-        if self._graphs and self._stream is not None:
-            self._stream.synchronize()  # Their buffers have no fences.
-            self._graphs.clear()
+        if self._graphs:
+            self._drop(list(self._graphs))
             self._seen.clear()
+
+    def _drop(self, signatures: list[Hashable]) -> None:
+        assert self._stream is not None
+        self._stream.synchronize()  # Their buffers have no fences.
+        for signature in signatures:
+            del self._graphs[signature]
