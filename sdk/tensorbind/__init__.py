@@ -38,6 +38,7 @@ from tensorbind.place import Place
 from tensorbind.pool import PredictorPool
 from tensorbind.predictor import InputHandle, OutputHandle, Predictor, create_predictor
 from tensorbind.runtime.cuda.graphs import GraphStatus
+from tensorbind.runtime.metadata import ModelMetadata
 from tensorbind.runtime.optimizing import AppliedPasses
 from tensorbind.state.saved import SavedState
 from tensorbind.streams import Stream, Streams
@@ -79,6 +80,7 @@ __all__ = [
     "LoDError",
     "MissingDependencyError",
     "ModelError",
+    "ModelMetadata",
     "ModelNotFoundError",
     "NotReadyError",
     "OutOfMemoryError",

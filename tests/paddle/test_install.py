@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from tensorbind.paddle.shim import launcher
+from tensorbind.paddle import __main__ as launcher
 from tests.paddle import peers
 
 

@@ -14,6 +14,7 @@ from tensorbind.config.fields import AbsolutePath, Integer, Name, Number, absolu
 from tensorbind.config.input_format import InputFormat
 from tensorbind.config.providers import CudaOptions, Provider
 from tensorbind.config.ragged import Ragged
+from tensorbind.config.session_options import SessionOptions, checked
 from tensorbind.config.state import State
 from tensorbind.errors import ArgumentError, ConfigError, suggestion
 from tensorbind.graph.catalogue import PASSES as PASS_NAMES
@@ -63,6 +64,8 @@ class Config(Settings):
     """Keep the optimised model for the next load: in this folder, or with True in the user's cache."""
     providers: tuple[Provider, ...] = ()
     """Other execution providers, in order of preference."""
+    session_options: SessionOptions = Field(default_factory=dict)
+    """Attributes and entries of onnxruntime's SessionOptions that no setting covers, by name."""
     custom_ops: Annotated[tuple[AbsolutePath, ...], BeforeValidator(one_or_many)] = ()
     """Shared libraries of custom operators."""
     profile: AbsolutePath | None = None
@@ -177,6 +180,11 @@ class Config(Settings):
         if isinstance(value, str) and folded(value) != "auto":
             raise ValueError(f"should be 'auto' or pairs of {{output: input}}, but it is {brief(value)}.")
         return "auto" if isinstance(value, str) else _PAIRS.validate_python(value)
+
+    @field_validator("session_options", mode="wrap")
+    @classmethod
+    def _known_options(cls, value: object, _: object) -> SessionOptions:
+        return checked(value)
 
     @field_validator("outputs", mode="before")
     @classmethod

@@ -29,6 +29,7 @@ from tensorbind.predictor.feeding import Inputs
 from tensorbind.predictor.handles import InputHandle, OutputHandle
 from tensorbind.predictor.warmup import warm_up
 from tensorbind.runtime.cuda.graphs import GraphStatus
+from tensorbind.runtime.metadata import ModelMetadata, read_metadata
 from tensorbind.runtime.optimizing import AppliedPasses
 from tensorbind.runtime.runner import Runner
 from tensorbind.runtime.session import Session
@@ -118,6 +119,10 @@ class Predictor:
     def applied_passes(self) -> AppliedPasses:
         """What was rewritten at load, and what was left out and why."""
         return copy.deepcopy(self._session().passes)
+
+    def metadata(self) -> ModelMetadata:
+        """A copy of the keys and values that are stored in the model, such as the names of its classes."""
+        return read_metadata(self._session().model.session)
 
     def stats(self) -> dict[str, int]:
         """Counts of `runs`, and of the slow steps in them: `binds`, `allocations` and `reruns`.

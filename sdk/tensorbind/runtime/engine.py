@@ -68,12 +68,15 @@ def _on_host(arguments: list[Any], locations: list[Any]) -> set[str]:
     return {argument.name for argument, where in pairs if where is None or where.name != "Cuda"}
 
 
-def open_model(model: Path | bytes, options: Any, providers: Providers) -> LoadedModel:
-    """`run_plain` gives float32 for the outputs whose types `session.run` cannot return."""
-    loaded = _open(model, options, providers)
+def open_model(model: Path | bytes, options: Any, providers: Providers, disabled: Any) -> LoadedModel:
+    """`run_plain` gives float32 for the outputs whose types `session.run` cannot return.
+
+    `disabled` names those of onnxruntime's optimisers that are left out, or is None.
+    """
+    loaded = _open(model, options, providers, disabled)
     if casts := _casts_needed(loaded.session):
         del loaded
-        loaded = _open_with_casts(model, options, providers, casts)
+        loaded = _open_with_casts(model, options, providers, disabled, casts)
     data = skeleton(model)  # Now, since the file may change.
     if not is_ort_format(data) and any(word in data for word in _QUANTISED):
         loaded.integer_products = IntegerProducts(data)
@@ -92,7 +95,7 @@ def _casts_needed(session: Any) -> dict[str, DataType]:
 
 
 def _open_with_casts(
-    model: Path | bytes, options: Any, providers: Providers, casts: dict[str, DataType]
+    model: Path | bytes, options: Any, providers: Providers, disabled: Any, casts: dict[str, DataType]
 ) -> LoadedModel:
     from tensorbind.graph.float_outputs import with_float_outputs  # It imports onnx, which is slow.
 
@@ -107,14 +110,19 @@ def _open_with_casts(
         options.add_session_config_entry(FOLDER_ENTRY, str(model.parent))
     options.optimized_model_filepath = ""  # The first load has saved the model as it is.
     names = {name: f"{name}/tensorbind/float32" for name in casts}
-    loaded = _open(with_float_outputs(data, names), options, providers)
+    loaded = _open(with_float_outputs(data, names), options, providers, disabled)
     declared, run = loaded.session.get_outputs()[: -len(names)], loaded.run_plain
     loaded.session.get_outputs = declared.copy
     loaded.run_plain = lambda wanted, *rest: run([names.get(name, name) for name in wanted], *rest)
     return loaded
 
 
-def _open(model: Path | bytes, options: Any, providers: Providers) -> LoadedModel:
+def new_session(source: str | bytes, options: Any, providers: Any, **more: Any) -> Any:
+    """onnxruntime's own session, with no fallback. `passes=False` keeps an installed stand-in out."""
+    return ort().InferenceSession(source, options, providers, enable_fallback=0, passes=False, **more)
+
+
+def _open(model: Path | bytes, options: Any, providers: Providers, disabled: Any) -> LoadedModel:
     source = model if isinstance(model, bytes) else str(model)
     # Naming a device prints a needless warning through the process's logger, which ignores the session's
     # level. That logger's own level cannot be read, so it goes back to its default.
@@ -122,7 +130,7 @@ def _open(model: Path | bytes, options: Any, providers: Providers) -> LoadedMode
     try:
         if hushed:
             ort().set_default_logger_severity(_ERROR)
-        return LoadedModel(ort().InferenceSession(source, options, providers, enable_fallback=0))
+        return LoadedModel(new_session(source, options, providers, disabled_optimizers=disabled))
     finally:
         if hushed:
             ort().set_default_logger_severity(_WARNING)

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorbind.config import Config
+from tensorbind.config.session_options import DISABLED_OPTIMIZERS
 from tensorbind.errors import DeviceError, GraphCaptureError, ModelError, TensorbindError
 from tensorbind.memory.cuda.context import driver
 from tensorbind.place import CPU, Place
@@ -70,7 +71,8 @@ class _Loader:
 
     def _open(self, model: Path | bytes, options: Any, folder: Path | None = None) -> LoadedModel:
         with weights.prepared(model, folder, options, private=self._config.private_weights) as source:
-            loaded = open_model(source, options, self._providers)
+            disabled = self._config.session_options.get(DISABLED_OPTIMIZERS)
+            loaded = open_model(source, options, self._providers, disabled)
         loaded.session._model_bytes = None  # Kept for a change of providers, it would double the weights.
         return loaded
 

@@ -25,7 +25,8 @@ class OptimizedCache:
         card = driver().device_name(place.device_id) if place.is_cuda else None
         gpu_settings = (config.cuda.nhwc, config.cuda.float16) if place.is_cuda else None
         self._cache = ModelCache(config)
-        self._key = self._cache.key(version(), config.optimization, card, gpu_settings, _instruction_set())
+        settings = config.optimization, sorted(config.session_options.items()), gpu_settings
+        self._key = self._cache.key(version(), settings, card, _instruction_set())
 
     def load(self, options: Any, load: Callable[[Path, Any], LoadedModel]) -> LoadedModel | None:
         """The cached model, or None if there is none that is whole and current."""

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from tensorbind.config import Config
+from tensorbind.config.session_options import DISABLED_OPTIMIZERS, ENUMS, is_entry
 from tensorbind.errors import ConfigError, DeviceError, suggestion
 from tensorbind.memory.cuda.stream import Stream
 from tensorbind.place import Place
@@ -29,7 +30,15 @@ def thread_count(config: Config) -> int:
 def session_options(config: Config, place: Place) -> Any:
     options = ort().SessionOptions()
     options.intra_op_num_threads = thread_count(config)
-    options.inter_op_num_threads = 1
+    is_parallel = config.session_options.get("execution_mode") == "ORT_PARALLEL"
+    options.inter_op_num_threads = thread_count(config) if is_parallel else 1
+    for name, value in config.session_options.items():
+        if is_entry(name):
+            options.add_session_config_entry(name, value)
+        elif name != DISABLED_OPTIMIZERS:
+            setattr(
+                options, name, getattr(getattr(ort(), ENUMS[name]), str(value)) if name in ENUMS else value
+            )
     options.graph_optimization_level = getattr(ort().GraphOptimizationLevel, _LEVELS[config.optimization])
     options.log_severity_level = _SEVERITIES.index(config.log_level)
     if config.spinning is None:

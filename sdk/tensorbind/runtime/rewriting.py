@@ -34,7 +34,7 @@ from tensorbind.place import CPU, Place
 from tensorbind.runtime import loading, options
 from tensorbind.runtime.diagnose.external_data import data_folder, external_data_problem
 from tensorbind.runtime.diagnose.source import contents, skeleton
-from tensorbind.runtime.engine import CPU_PROVIDER
+from tensorbind.runtime.engine import CPU_PROVIDER, new_session
 from tensorbind.runtime.environment import ort, release
 from tensorbind.runtime.failures import tidy
 
@@ -146,7 +146,7 @@ def load_part(model: bytes, place: Place = CPU) -> Callable[[Sample], dict[str, 
             config = Config(model, device=str(place), threads=1, cuda={"tf32": False})
             session = loading.load(config, place, options.providers(config, place, None)).session
         else:
-            session = ort().InferenceSession(model, settings, [CPU_PROVIDER], enable_fallback=0)
+            session = new_session(model, settings, [CPU_PROVIDER])
     except Exception as error:
         raise ModelError(tidy(str(error))) from None
     names = [value.name for value in session.get_outputs()]
@@ -190,8 +190,9 @@ def _output_shapes(config: Config, model: onnx.ModelProto) -> dict[str, list[Any
             del graph.initializer[index]
         for index in reversed([at for at, node in enumerate(graph.node) if _is_large_constant(node)]):
             del graph.node[index]
-    settings = options.session_options(config.replace(threads=1, profile=None, log_level="fatal"), CPU)
-    session = ort().InferenceSession(light.SerializeToString(), settings, [CPU_PROVIDER], enable_fallback=0)
+    quiet = config.replace(threads=1, profile=None, log_level="fatal", session_options={})
+    settings = options.session_options(quiet, CPU)
+    session = new_session(light.SerializeToString(), settings, [CPU_PROVIDER])
     return {value.name: value.shape for value in session.get_outputs()}
 
 
