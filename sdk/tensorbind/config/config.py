@@ -60,6 +60,8 @@ class Config(Settings):
     """What the caller gives for an input, where that differs from what the model takes."""
     outputs: dict[Name, Reduction] | None = None
     """The outputs or inner values to compute, each whole or reduced along its length. None is all outputs."""
+    unpad: bool | Literal["auto"] = "auto"
+    """Drop a masked batch's padding: "auto" where no output changes, True also to get zeros in the padding."""
     optimized_cache: bool | Path = False
     """Keep the optimised model for the next load: in this folder, or with True in the user's cache."""
     providers: tuple[Provider, ...] = ()
@@ -196,7 +198,7 @@ class Config(Settings):
             return dict.fromkeys(names, "all")
         return names
 
-    @field_validator("cuda_graphs", mode="before")
+    @field_validator("cuda_graphs", "unpad", mode="before")
     @classmethod
     def _switch_or_auto(cls, value: object) -> bool | str:
         if (switch := _switch(value)) is not None:
@@ -221,6 +223,11 @@ class Config(Settings):
             raise ValueError(
                 "cuda_graphs=True needs a CUDA device, but device is 'cpu'. "
                 "Set device='cuda', or cuda_graphs='auto' to use graphs only where they work."
+            )
+        if self.unpad is True and (self.ragged or self.state):
+            raise ValueError(
+                f"unpad=True regroups the rows of a padded batch, which {'ragged' if self.ragged else 'state'} "
+                "rules out. Remove either."
             )
         for name, given in self.inputs.items():
             if self.cuda.float16 and given.dtype in ("uint16", "int32", "uint32", "int64", "uint64"):

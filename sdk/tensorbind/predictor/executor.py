@@ -14,7 +14,9 @@ from tensorbind.predictor.slots import Slots
 from tensorbind.predictor.state.auto import callers_inputs
 from tensorbind.predictor.state.pairs import find_pairs
 from tensorbind.predictor.state.stepper import Stepper
+from tensorbind.predictor.unpadding import UnpadStep, regrouper_of
 from tensorbind.predictor.workspace import Workspace
+from tensorbind.ragged.step.regrouping import Regrouper
 from tensorbind.runtime.control import watchdog
 from tensorbind.runtime.cuda_runner import CudaRunner
 from tensorbind.runtime.runner import Runner
@@ -75,13 +77,15 @@ class Executor:
                 counts=runner.counts,
             )
             self._specs = self._ragged.input_specs, self._ragged.output_specs
+        found = regrouper_of(session)
+        self._unpad = UnpadStep(found, runner) if isinstance(found, Regrouper) else None
         self._lod_sources = LoDSources(config.output_lod, *self._specs)
         self.guard = Guard(runner.control)
         self.slots = self.new_slots()
         self._workspace, self._gather = self.slots.workspace, self.slots.gather
 
     def new_slots(self) -> Slots:
-        runner, has_steps = self.runner, bool(self._gpu or self._ragged or self.fed_back)
+        runner, has_steps = self.runner, bool(self._gpu or self._ragged or self._unpad or self.fed_back)
         workspace = Workspace(self.guard, runner.session.place, runner.stream, runner.counts, has_steps)
         session = runner.session
         stepper = Stepper(session.state_plan, runner) if session.state_plan else None
@@ -143,6 +147,8 @@ class Executor:
                 feeds, targets = slots.gather()
                 outputs = self.runner.deliver(stepped := slots.auto.step(feeds), targets)
                 outputs.next_state = stepped.next_state
+            elif self._unpad and (regrouped := self._unpad.run(slots.gather()[0])):
+                outputs = self.runner.deliver(regrouped, workspace.targets)
             elif self.pairs:
                 state = slots.loop.to_feed()
                 outputs = self.runner.run((state.key, *workspace.keys), partial(slots.gather, state))
@@ -196,7 +202,7 @@ class Executor:
         freed = sum(slot.shrink() for slot in self.slots.inputs.values()) + self.slots.state.shrink()
         if self._ragged is not None:
             self._ragged.shrink()
-        return freed + self.runner.shrink()
+        return freed + self.runner.shrink() + (self._unpad.shrink() if self._unpad else 0)
 
     def close(self) -> None:
         """Let go of all memory, and of the model."""
@@ -204,7 +210,7 @@ class Executor:
         for slot in self.slots.inputs.values():
             slot.close()
         self.slots.state.close()
-        self._gpu = self._ragged = None
+        self._gpu = self._ragged = self._unpad = None
         vars(self).pop("runner", None)
 
     def _note_turn(self) -> None:

@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from threading import get_ident
@@ -27,6 +28,7 @@ from tensorbind.predictor.backoff import Backoff
 from tensorbind.predictor.executor import Executor, Read
 from tensorbind.predictor.feeding import Inputs
 from tensorbind.predictor.handles import InputHandle, OutputHandle
+from tensorbind.predictor.unpadding import regrouper_of
 from tensorbind.predictor.warmup import warm_up
 from tensorbind.runtime.cuda.graphs import GraphStatus
 from tensorbind.runtime.metadata import ModelMetadata, read_metadata
@@ -118,7 +120,11 @@ class Predictor:
 
     def applied_passes(self) -> AppliedPasses:
         """What was rewritten at load, and what was left out and why."""
-        return copy.deepcopy(self._session().passes)
+        session = self._session()
+        passes, found = copy.deepcopy(session.passes), regrouper_of(session)
+        if isinstance(found, str):
+            return replace(passes, unpad_obstacle=found)
+        return replace(passes, unpads=found is not None)
 
     def metadata(self) -> ModelMetadata:
         """A copy of the keys and values that are stored in the model, such as the names of its classes."""

@@ -103,6 +103,27 @@ class ModelCache:
                 self.remove(key)
 
 
+def remembered(
+    config: Config, version: model_version.Stamps, facts: object, find: Callable[[], dict[str, Any]]
+) -> dict[str, Any]:
+    """What `find` gives for this version of a model and these facts, which is kept as JSON for later loads."""
+    if not may_be_cached(config):
+        return find()
+    cache = ModelCache(config)
+    key = cache.key(facts)
+    if model_version.stamps(config) != version:
+        return find()
+    if (record := cache.record(key)) is None:
+        record = found = find()
+        cache.add(key, lambda _: found)
+    return record
+
+
+def may_be_cached(config: Config) -> bool:
+    """A model in bytes may have been decrypted."""
+    return isinstance(config.model, Path) or bool(config.optimized_cache)
+
+
 def _seal(key: str, saved: dict[str, Any]) -> str:
     return digest(json.dumps([key, saved["record"], saved["files"]]).encode())
 

@@ -17,7 +17,7 @@ from tensorbind.runtime.diagnose.external_data import locations_for_bytes
 from tensorbind.runtime.diagnose.source import skeleton
 from tensorbind.runtime.engine import CPU_PROVIDER, CUDA_PROVIDER
 from tensorbind.runtime.environment import version
-from tensorbind.runtime.model_cache import MODEL, ModelCache
+from tensorbind.runtime.model_cache import MODEL, ModelCache, may_be_cached
 
 T = TypeVar("T")
 
@@ -33,6 +33,10 @@ class AppliedPasses:
     """For each pass, the places that it changed."""
     left_out: dict[str, str] = field(default_factory=dict)
     """Why a pass left a place that it matched. Under "all", why no pass was tried."""
+    unpads: bool = False
+    """Whether padded batches run without their padding."""
+    unpad_obstacle: str | None = None
+    """Why a model with a mask keeps its padding."""
 
 
 @dataclass(frozen=True)
@@ -111,8 +115,7 @@ def _rewritten(config: Config, names: list[str], device: str, few_threads: bool)
         passes, plan = AppliedPasses(record["applied"], record["left_out"]), record.get("state")
         return Prepared(changed, passes, record["shapes"], discard, plan and _fitted(plan, config, device))
 
-    # A model in bytes may have been decrypted.
-    cache = ModelCache(config) if isinstance(config.model, Path) or config.optimized_cache else None
+    cache = ModelCache(config) if may_be_cached(config) else None
     if cache:
         selection = (
             config.inputs,
