@@ -9,6 +9,7 @@ theme:
 nav:
   - index.md
   - install.md
+  - onnxruntime.md
   - Running models: [predictor.md, configuration.md, frames.md, passes.md, examples.md, memory.md, tensor.md, gpu.md]
   - Sequences: [ragged.md, state.md, generation.md]
   - At scale: [pools.md, serving.md, pipelines.md, arrow.md]

@@ -11,6 +11,7 @@ from scripts.benchmarks.measure import Figure
 FORMAT = 1
 _ORDER = (
     "passes",
+    "stand_in",
     "predictor",
     "tensor",
     "ragged",

@@ -117,6 +117,6 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> ModuleType:
         """These load on first use, so that `import tensorbind` stays quick."""
-        if name in ("arrow", "generation", "paddle", "ragged", "serving", "tools"):
+        if name in ("arrow", "generation", "ort", "paddle", "ragged", "serving", "tools"):
             return importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

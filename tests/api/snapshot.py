@@ -19,7 +19,10 @@ FILE = Path(__file__).with_name("public_api.txt")
 COMMAND = "scripts/python test -m tests.api.snapshot"
 MODULES = [
     "tensorbind",
-    *(f"tensorbind.{name}" for name in ("arrow", "generation", "paddle", "ragged", "serving", "tools")),
+    *(
+        f"tensorbind.{name}"
+        for name in ("arrow", "generation", "ort", "paddle", "ragged", "serving", "tools")
+    ),
     "tensorbind.paddle.errors",
     "tensorbind.tools.rewrite",
 ]

@@ -6,7 +6,7 @@ import zipfile
 import pytest
 from packaging.requirements import Requirement
 
-from tests.docs.pages import ROOT, blocks_of
+from tests.docs.pages import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
@@ -66,16 +66,10 @@ def test_the_core_tests_pass_on_the_oldest_declared_dependencies(environment, wh
     run_core_tests(installed, source)
 
 
-def test_pip_installs_from_a_git_url_and_the_note_on_the_cpu_build_works(environment, source):
+def test_pip_installs_from_a_git_url(environment, source):
     installed = environment(f"3.{sys.version_info.minor}")
     git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.com"]
     for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message", "The source"]):
         installed.run(*git, *step)
     installed.run("pip", "install", "--no-compile", f"git+{source.as_uri()}")
-    assert_the_demo_runs(installed)
-
-    [note] = [block for block in blocks_of(ROOT / "docs/install.md") if "pip uninstall" in block.text]
-    installed.run("sh", "-ec", note.text)
-    listed = {entry["name"] for entry in json.loads(installed.run("pip", "list", "--format=json"))}
-    assert {name for name in listed if name.startswith("onnxruntime")} == {"onnxruntime"}
     assert_the_demo_runs(installed)

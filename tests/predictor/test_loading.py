@@ -35,7 +35,7 @@ def first_value(p):
 def loads(monkeypatch):
     """The models that onnxruntime is asked to open, with their options."""
     seen, original = [], loading.open_model
-    monkeypatch.setattr(loading, "open_model", lambda *given: seen.append(given) or original(*given))
+    monkeypatch.setattr(loading, "open_model", lambda *given: seen.append(given[:3]) or original(*given))
     return seen
 
 

@@ -50,6 +50,10 @@ def _view(result: "Inspection") -> Iterator["RenderableType"]:
     if result.metadata:
         yield f"Metadata: {_some([f'{key}={value[:40]!r}' for key, value in result.metadata.items()])}"
     yield from passes_lines(result.passes.applied, result.passes.left_out)
+    if result.passes.unpads or result.passes.unpad_obstacle:
+        yield "Padding: " + (
+            "dropped" if result.passes.unpads else f"kept, because {result.passes.unpad_obstacle}"
+        )
     sides = {"Input": result.inputs, "Overridable": result.overridable, "Output": result.outputs}
     for side, specs in sides.items():
         if specs:

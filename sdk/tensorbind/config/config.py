@@ -61,7 +61,7 @@ class Config(Settings):
     outputs: dict[Name, Reduction] | None = None
     """The outputs or inner values to compute, each whole or reduced along its length. None is all outputs."""
     unpad: bool | Literal["auto"] = "auto"
-    """Drop a masked batch's padding: "auto" where no output changes, True also to get zeros in the padding."""
+    """Drop a masked batch's padding: "auto" if no output changes, True also if that zeroes padding."""
     optimized_cache: bool | Path = False
     """Keep the optimised model for the next load: in this folder, or with True in the user's cache."""
     providers: tuple[Provider, ...] = ()
@@ -225,10 +225,8 @@ class Config(Settings):
                 "Set device='cuda', or cuda_graphs='auto' to use graphs only where they work."
             )
         if self.unpad is True and (self.ragged or self.state):
-            raise ValueError(
-                f"unpad=True regroups the rows of a padded batch, which {'ragged' if self.ragged else 'state'} "
-                "rules out. Remove either."
-            )
+            other = "ragged" if self.ragged else "state"
+            raise ValueError(f"unpad=True regroups a padded batch, which {other} rules out. Remove either.")
         for name, given in self.inputs.items():
             if self.cuda.float16 and given.dtype in ("uint16", "int32", "uint32", "int64", "uint64"):
                 raise ValueError(

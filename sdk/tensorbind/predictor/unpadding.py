@@ -5,8 +5,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from tensorbind.dtypes import Array
-from tensorbind.ragged.step.masks import is_mask, plan_mask
-from tensorbind.ragged.step.regrouping import Regrouper
+from tensorbind.ragged.step.regrouping import Regrouper, regrouper_for
 from tensorbind.runtime.runner import Runner, Values
 from tensorbind.runtime.session import Session
 from tensorbind.runtime.table import Outputs
@@ -29,21 +28,16 @@ def regrouper_of(session: Session) -> Regrouper | str | None:
 
 
 def _examine(session: Session) -> Regrouper | str | None:
-    config, zeroes = session.config, session.config.unpad is True
-    if not any(map(is_mask, session.inputs)):
-        return None
-    if not config.unpad or config.state or config.ragged:
-        return "the Config has state or ragged" if config.unpad else "unpad is off"
-    if not zeroes and (obstacle := session.passes.left_out.get("all")):
-        return obstacle
-    if not zeroes and (session.place.is_cuda or session.has_other_providers):
-        return "unpad='auto' is for the CPU"
-    if (plan := plan_mask(session, zeroes=zeroes, needs=all)) is None:
-        return None
-    obstacles = (plan.obstacle(spec.name, zeroes=zeroes) for spec in session.outputs)
-    return next(filter(None, obstacles), None) or Regrouper(
-        plan, session.place, session.threads, zeroes=zeroes
-    )
+    config, obstacle = session.config, None
+    if config.state or config.ragged:
+        obstacle = "the Config has state or ragged"
+    elif config.unpad == "auto":
+        obstacle = (
+            "another provider runs the model"
+            if session.has_other_providers
+            else session.passes.left_out.get("all")
+        )
+    return regrouper_for(session, session.threads, all, obstacle)
 
 
 class UnpadStep:
@@ -57,7 +51,7 @@ class UnpadStep:
         }
 
     def run(self, feeds: Values) -> Outputs | None:
-        """None if the batch is to run as it is. Blocks: on a GPU, rows are sorted and put back on the host."""
+        """None if the batch is to run as it is. Blocks. A GPU's rows are regrouped on the host."""
         if self._array(feeds[self._regrouper.mask])[:, -1:].all():
             return None
         arrays = {name: self._array(region) for name, region in feeds.items()}

@@ -14,7 +14,8 @@ from tensorbind.graph.specs import spec_of
 from tensorbind.memory.cuda.context import driver
 from tensorbind.place import CPU, Place
 from tensorbind.runtime.diagnose.source import skeleton
-from tensorbind.runtime.environment import REINSTALL, available_providers, core, ort
+from tensorbind.runtime.environment import available_providers, core, ort
+from tensorbind.runtime.installation import reinstall
 from tensorbind.runtime.integer_products import IntegerProducts
 from tensorbind.runtime.weights import FOLDER_ENTRY
 
@@ -141,7 +142,7 @@ def prepare_cuda(device: int) -> None:
     if CUDA_PROVIDER not in available_providers():
         raise DeviceError(
             "This onnxruntime has no CUDA provider. The onnxruntime and onnxruntime-gpu packages "
-            f"overwrite each other: run {REINSTALL}, or use device='cpu'."
+            f"overwrite each other: run `{reinstall()}`, or use device='cpu'."
         )
     driver().check_device(device)
     preload_cuda_libraries()

@@ -4,6 +4,7 @@ import os
 from types import ModuleType
 
 from tensorbind.errors import MissingDependencyError
+from tensorbind.runtime.installation import cure
 
 # It must be set before onnxruntime starts: its own switch can come too late.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -15,16 +16,11 @@ try:
 except Exception as error:  # A half-removed install fails in many ways, and `doctor` must still start.
     _import_failure = error
 
-REINSTALL = "`pip uninstall -y onnxruntime onnxruntime-gpu`, then `pip install onnxruntime-gpu`"
-
 
 def ort() -> ModuleType:
     """The onnxruntime package."""
     if _import_failure is not None:
-        raise MissingDependencyError(
-            f"onnxruntime cannot be imported ({_import_failure}). Run {REINSTALL}, "
-            "or `tensorbind doctor` for a diagnosis."
-        )
+        raise MissingDependencyError(f"onnxruntime cannot be imported ({_import_failure}). {cure()}")
     module: ModuleType = onnxruntime
     return module
 

@@ -106,7 +106,7 @@ class ModelCache:
 def remembered(
     config: Config, version: model_version.Stamps, facts: object, find: Callable[[], dict[str, Any]]
 ) -> dict[str, Any]:
-    """What `find` gives for this version of a model and these facts, which is kept as JSON for later loads."""
+    """What `find` gives for this version of a model and these facts, kept as JSON for later loads."""
     if not may_be_cached(config):
         return find()
     cache = ModelCache(config)

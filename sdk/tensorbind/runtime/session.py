@@ -34,6 +34,7 @@ from tensorbind.runtime.engine import (
     prepare_cuda,
 )
 from tensorbind.runtime.failures import run_failure
+from tensorbind.runtime.installation import warn_of_clash
 
 if TYPE_CHECKING:
     import onnx
@@ -57,6 +58,7 @@ def choose_place(config: Config) -> Place:
 
 class Session:
     def __init__(self, config: Config) -> None:
+        warn_of_clash()
         self.config = config
         self.threads = options.thread_count(config)
         # Held while work is queued on `stream`, so that one run's copies and kernels stay together.

@@ -36,7 +36,7 @@ class _AfterOnnxruntime:
     def find_spec(self, name: str, *place: object) -> importlib.machinery.ModuleSpec | None:
         if name not in ("onnxruntime", "tensorbind") or self._is_importing:
             return None
-        finders = sys.meta_path[sys.meta_path.index(self) + 1 :]  # type: ignore[arg-type]
+        finders = sys.meta_path[sys.meta_path.index(self) + 1 :]
         spec = next(filter(None, (finder.find_spec(name, None) for finder in finders)), None)
         if spec is None or not isinstance(spec.loader, importlib.machinery.SourceFileLoader):
             return spec

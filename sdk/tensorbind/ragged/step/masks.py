@@ -28,6 +28,7 @@ _LEAST_LENGTHS = 0, 32, 512
 _SIZES_OF_FLOATS = 8.0, 64.0, 6e4
 # The graph has shown that a leak would be a gross one. A GPU's products and half precision have three digits.
 _TOLERANCE, _LOOSE_TOLERANCE = 1e-3, 1e-2
+_HAS_LENGTH = "output {!r} has a length axis, which needs unpad=True"
 
 
 class Masked(Protocol):
@@ -67,7 +68,7 @@ class MaskPlan:
         """Why this output keeps its padding. `zeroes` allows those whose padded positions would become 0."""
         if name in self.outputs and (zeroes or self.outputs[name] is None):
             return None
-        return self.obstacles.get(name, f"output {name!r} has a length axis, which needs unpad=True")
+        return self.obstacles.get(name, _HAS_LENGTH.format(name))
 
     def cut(self, feeds: Mapping[str, Any], rows: Array, width: int) -> dict[str, Any]:
         """The inputs of a run of these rows at this width, copied."""
@@ -78,9 +79,9 @@ class MaskPlan:
         return part
 
 
-def up_to(axis: int | None, end: int) -> tuple[slice, ...]:
+def up_to(axis: int | None, end: int) -> Any:
     """The index of the first positions along an axis, or of all if there is none."""
-    return () if axis is None else (*[slice(None)] * axis, slice(end))
+    return ... if axis is None else (*[slice(None)] * axis, slice(end))
 
 
 def is_mask(spec: TensorSpec) -> bool:
@@ -91,22 +92,20 @@ def is_mask(spec: TensorSpec) -> bool:
     return False
 
 
-def plan_mask(loaded: Masked, *, zeroes: bool, needs: Callable[[Iterator[bool]], bool]) -> MaskPlan | None:
-    """None if the model has no mask. Unless the plan is cached, this reads the graph and runs the model.
+def plan_mask(loaded: Masked, *, zeroes: bool, needs: Callable[[Iterator[bool]], bool]) -> MaskPlan:
+    """For a model with a mask. Unless the plan is cached, this reads the graph and runs the model.
 
-    `needs` is `all` if the outputs come together, and `any` if a caller may pick among them.
+    It does neither if the declared shapes show that too few outputs, as `needs` counts, are of any use.
     """
-    if not (guesses := list(_guesses(loaded.inputs))):
-        return None
-    first = guesses[0]
+    first = (guesses := list(_guesses(loaded.inputs)))[0]
     lengths = {(s.shape or [])[first.padded[s.name]] for s in loaded.inputs if s.name in first.padded} - {
         None
     }
     # An embedder is known by its declared shapes, at no cost.
     plain = {spec.name: lengths.isdisjoint(spec.shape or ()) for spec in loaded.outputs}
     if not zeroes and not needs(iter(plain.values())):
-        unexamined = "another output has a length axis, which needs unpad=True"
-        return replace(first, obstacles={name: unexamined for name in plain if plain[name]})
+        named = next(name for name in plain if not plain[name])
+        return replace(first, obstacles=dict.fromkeys(plain, _HAS_LENGTH.format(named)))
     config = loaded.config
     facts = "mask", _VERSION, guesses, loaded.place.kind, config.inputs, config.outputs, config.cuda.float16
     return MaskPlan(**remembered(config, loaded.version, facts, lambda: asdict(_examined(loaded, guesses))))
@@ -188,7 +187,7 @@ class _Trial:
             if spec.name in plan.padded:
                 shape[plan.padded[spec.name]] = least + _WIDTH
             values = random_values(spec, shape, self._random, limit=vocabulary, low=-1)
-            feeds[spec.name] = values * values.dtype.type(size) if values.dtype.kind == "f" else values
+            feeds[spec.name] = np.asarray(values * size) if values.dtype.kind == "f" else values
         feeds[plan.mask][...] = np.arange(least + _WIDTH) < length
         padded = self._loaded.run_arrays(feeds)
         alone = self._loaded.run_arrays(plan.cut(feeds, np.arange(1), length))

@@ -47,10 +47,7 @@ def run_cost(ragged: Ragged, place: Place, threads: int) -> int:
 
 
 class Planner:
-    def __init__(
-        self, ragged: Ragged, layout: PaddedLayout, place: Place, threads: int, least_run_cost: int = 0
-    ) -> None:
-        """`least_run_cost` is for each thread, and is for a model whose elements are little work."""
+    def __init__(self, ragged: Ragged, layout: PaddedLayout, place: Place, threads: int) -> None:
         self._tracks = layout.length_axes
         self._fixed_batch = layout.fixed_batch
         self._max_batch = (

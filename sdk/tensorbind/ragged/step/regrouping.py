@@ -1,17 +1,18 @@
 """Runs a padded batch as groups of rows of like length, each without the padding that it can spare."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 
 from tensorbind.config import Ragged
+from tensorbind.config.ragged import MAX_COUNT
 from tensorbind.dtypes import Array
 from tensorbind.errors import RunCancelledError
 from tensorbind.place import Place
 from tensorbind.ragged.step.layout import LengthAxis, PaddedLayout
-from tensorbind.ragged.step.masks import MaskPlan, up_to
-from tensorbind.ragged.step.planning import Group, Planner
+from tensorbind.ragged.step.masks import Masked, MaskPlan, is_mask, plan_mask, up_to
+from tensorbind.ragged.step.planning import Group, Planner, run_cost
 
 Run: TypeAlias = Callable[[dict[str, Any]], Sequence[Array]]
 """Gives the outputs that were asked for, in their order."""
@@ -29,8 +30,13 @@ class Regrouper:
         self._least_saving = _PLANNING * threads / weights
         length = LengthAxis([plan.mask], None, pads=True, widens=True)
         layout = PaddedLayout([length], None if plan.joins else 1, {}, [], {}, joins=True)
-        run_cost = (_STARTING_A_RUN + _STARTING_A_NODE * plan.nodes) // weights
-        self._planner = Planner(Ragged(inputs=(plan.mask,)), layout, place, threads, run_cost)
+        ragged, cost = (
+            Ragged(inputs=(plan.mask,)),
+            (_STARTING_A_RUN + _STARTING_A_NODE * plan.nodes) * threads // weights,
+        )
+        if cost > run_cost(ragged, place, threads):  # A small model, for which a position is little work.
+            ragged = ragged.replace(run_cost=min(cost, MAX_COUNT), max_tokens=MAX_COUNT)
+        self._planner = Planner(ragged, layout, place, threads)
         # The widest batch that has run, and for each input of integers the range that has run as padding.
         self._widest, self._ranges = 0, dict[str, tuple[int, int]]()
 
@@ -60,7 +66,8 @@ class Regrouper:
         results = results or [np.array(result) for result in run(dict(feeds))]
         for result, axis in zip(results, axes, strict=True):
             if axis is not None:
-                np.moveaxis(result, axis, 1)[np.arange(width) >= ends[:, None]] = 0
+                view = np.moveaxis(result, axis, 1)
+                view[np.broadcast_to(np.arange(width) >= ends[:, None], view.shape[:2])] = 0
         return results
 
     def _fits(self, feeds: Mapping[str, Any], rows: int, width: int) -> bool:
@@ -112,7 +119,7 @@ class Regrouper:
                 self._whole(*pair, len(lengths), width) for pair in zip(parts, axes, strict=True)
             ]
             for result, part, axis in zip(results, parts, axes, strict=True):
-                self._put(result[(*up_to(axis, end), ...)], part, group)
+                self._put(result[up_to(axis, end)], part, group)
             del parts, part  # Frees the model's output buffers for the next run.
         return results
 
@@ -125,6 +132,28 @@ class Regrouper:
             target[group.indices] = part[: len(group.indices)]
         else:
             target[...] = part
+
+
+def regrouper_for(
+    loaded: Masked, threads: int, needs: Callable[[Iterator[bool]], bool], obstacle: str | None = None
+) -> Regrouper | str | None:
+    """What drops the padding, or why it stays, or None if there is no mask. Blocks as `plan_mask` does.
+
+    `needs` is `all` if the outputs come together, and `any` if a caller may pick among them. `obstacle` is
+    the caller's own reason to keep the padding.
+    """
+    unpad, zeroes = loaded.config.unpad, loaded.config.unpad is True
+    if not any(map(is_mask, loaded.inputs)):
+        return None
+    if not unpad or obstacle:
+        return obstacle if unpad else "unpad is off"
+    if loaded.place.is_cuda and not zeroes:
+        return "unpad='auto' is for the CPU"
+    plan = plan_mask(loaded, zeroes=zeroes, needs=needs)
+    obstacles = [plan.obstacle(spec.name, zeroes=zeroes) for spec in loaded.outputs]
+    if needs(each is None for each in obstacles):
+        return Regrouper(plan, loaded.place, threads, zeroes=zeroes)
+    return next(filter(None, obstacles))
 
 
 def _is_plain(value: Any) -> TypeGuard[Array]:

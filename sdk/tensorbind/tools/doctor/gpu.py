@@ -10,6 +10,7 @@ from tensorbind.memory.cuda.context import driver as cuda_driver
 from tensorbind.place import Place
 from tensorbind.runtime import engine, environment
 from tensorbind.runtime.engine import CUDA_PROVIDER, preload_cuda_libraries
+from tensorbind.runtime.installation import reinstall
 from tensorbind.tools.doctor import packages
 from tensorbind.tools.doctor.finding import Finding, Status
 
@@ -38,7 +39,7 @@ def findings(place: Place, providers: Sequence[str]) -> list[Finding]:
     if CUDA_PROVIDER in providers:
         found.append(_libraries(wanted))
     elif providers:
-        found.append(Finding("CUDA provider", "fault", "This onnxruntime has none.", packages.reinstall()))
+        found.append(Finding("CUDA provider", "fault", "This onnxruntime has none.", reinstall()))
 
     problem = engine.cuda_problem(place.device_id) if providers else "onnxruntime is broken."
     if problem is None:

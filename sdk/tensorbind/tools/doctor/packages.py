@@ -7,19 +7,9 @@ from importlib import metadata
 from tensorbind.errors import MissingDependencyError
 from tensorbind.runtime import environment
 from tensorbind.runtime.cores import usable_cores
+from tensorbind.runtime.installation import BUILDS, clash, cure, reinstall
 from tensorbind.tools.doctor.finding import Finding
 
-# Each of these unpacks into the one folder `onnxruntime`.
-_BUILDS = (
-    "onnxruntime",
-    "onnxruntime-gpu",
-    "onnxruntime-directml",
-    "onnxruntime-openvino",
-    "onnxruntime-qnn",
-    "onnxruntime-rocm",
-    "onnxruntime-migraphx",
-    "onnxruntime-training",
-)
 _LEAST_ACCURACY = 0.95
 
 
@@ -43,9 +33,11 @@ def machine() -> Finding:
 def distributions() -> Finding:
     builds = _builds()
     listed = " and ".join(f"{name} {version}" for name, version in builds.items())
+    if problem := clash():
+        return Finding("packages", "fault", problem, reinstall())
     if len(builds) > 1:
-        detail = f"{listed} are installed together, and overwrite each other's files."
-        return Finding("packages", "fault", detail, reinstall())
+        detail = f"{listed} are installed together. It works, until either is upgraded or removed."
+        return Finding("packages", "warning", detail, reinstall())
     if not builds:
         return Finding("packages", "warning", "No onnxruntime package is on record.", reinstall())
     return Finding("packages", "ok", listed)
@@ -56,7 +48,7 @@ def runtime() -> tuple[list[str], Finding]:
     try:
         version, providers = environment.version(), environment.available_providers()
     except MissingDependencyError as error:
-        return [], Finding("onnxruntime", "fault", str(error).partition(" Run ")[0], reinstall())
+        return [], Finding("onnxruntime", "fault", str(error).removesuffix(f" {cure()}"), reinstall())
     return providers, Finding("onnxruntime", "ok", f"{version} with {', '.join(providers)}")
 
 
@@ -75,16 +67,5 @@ def trial_run(device: str) -> Finding:
     return Finding(check, "ok", detail)
 
 
-def reinstall() -> str:
-    """Removing one build deletes files of the others, so all must go first."""
-    present = " ".join(dict.fromkeys([*_BUILDS[:2], *_builds()]))
-    has_gpu_wheels = f"{sys.platform} {platform.machine()}" in (
-        "linux x86_64",
-        "linux aarch64",
-        "win32 AMD64",
-    )
-    return f"pip uninstall -y {present} && pip install onnxruntime{'-gpu' * has_gpu_wheels}"
-
-
 def _builds() -> dict[str, str]:
-    return {name: version for name in _BUILDS if (version := installed(name))}
+    return {name: version for name in BUILDS if (version := installed(name))}

@@ -49,7 +49,7 @@ class Inspection:
 
 
 def inspect_model(source: Source) -> Inspection:
-    """Describe a model. It is loaded to prove that it can be, and it is not run."""
+    """Describe a model. It is loaded to prove that it can be, and run only as far as any load runs it."""
     config = config_of(source, optimized_cache=False).replace(profile=None)
     failure, passes = None, AppliedPasses()
     try:

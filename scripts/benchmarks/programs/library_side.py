@@ -1,0 +1,21 @@
+"""A library on onnxruntime and under `install()`, in turns. It takes FOLDER LIBRARY SIZE ROUNDS."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import tensorbind.ort
+from scripts.benchmarks.measure import in_turns
+from tests.ort.programs import libraries
+
+folder, name, size, rounds = sys.argv[1:]
+load = getattr(libraries, name)
+sides = {"onnxruntime": load(Path(folder), int(size))}
+tensorbind.ort.install(unpad=name == "chromadb" or "auto")
+sides["tensorbind"] = load(Path(folder), int(size))
+expected, found = (work() for work in sides.values())
+np.testing.assert_equal(found.get("exact"), expected.get("exact"))
+np.testing.assert_allclose(found["numbers"], expected["numbers"], atol=1e-3)
+print(json.dumps(in_turns(sides, rounds=int(rounds), pause=0.1)))
