@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from tritonclient import http
 
 import tensorbind as tb
 from tensorbind import tools
@@ -225,3 +226,14 @@ def test_an_optimised_file_holds_the_conversion_and_refuses_a_second(tmp_path):
     assert tb.create_predictor(written).predict({"x": [1.0]})["y"].tolist() == [2]
     with pytest.raises(tb.ConfigError, match="converted twice"):
         tb.create_predictor(config.replace(model=written))
+
+
+def test_a_server_shows_and_takes_the_callers_form(tmp_path):
+    (tmp_path / "m.onnx").write_bytes(same())
+    tb.Config(tmp_path / "m.onnx", threads=1, inputs={"x": IMAGENET}).to_file(tmp_path / "m.toml")
+    server = tb.serving.start_server(tmp_path / "m.toml", host="127.0.0.1", http_port=0, grpc_port=0)
+    with server, http.InferenceServerClient(server.http_address()) as client:
+        [shown] = client.get_model_metadata("m")["inputs"]
+        x = http.InferInput("x", FRAMES.shape, "UINT8").set_data_from_numpy(FRAMES)
+        assert_allclose(client.infer("m", [x]).as_numpy("y"), by_numpy(FRAMES), atol=1e-5)
+    assert (shown["datatype"], shown["shape"]) == ("UINT8", [-1, -1, -1, 3])
