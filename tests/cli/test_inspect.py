@@ -6,6 +6,7 @@ import onnx
 import pytest
 
 import tensorbind as tb
+from tests.state.models import MERGED, RECURRENT
 from tests.tools import zoo
 
 
@@ -87,30 +88,61 @@ def printed_config(cli, model):
     return tb.Config("other.onnx", **tomllib.loads(text.partition("in its Config file:")[2]))
 
 
-def test_the_printed_ragged_setting_works(cli):
+def test_the_printed_ragged_setting_leaves_token_types_to_the_caller(cli):
     with tb.create_predictor(printed_config(cli, zoo.encoder())) as predictor:
-        assert predictor.get_input_names() == ["input_ids"]
+        found = predictor.predict({"input_ids": [[2, 2], [3]], "token_type_ids": [[0, 1], [1]]})
+    assert found["hidden"].tolist() == [2.5, 3.5, 4.5]
+
+
+def pooled(mask, weights):
+    text = f"""(float[b, t] x, int64[b, t] position_ids, float[b, t] {mask}) => (float[b, 1] y)
+        <float one = {{1}}, int64[1] axis = {{1}}> {{
+        w = {weights} seen = Mul(x, w) y = ReduceSum(seen, axis) }}"""
+    return zoo.parse(text)
+
+
+@pytest.mark.parametrize(
+    ("mask", "weights", "more"),
+    [
+        ("x_mask", "Identity(x_mask)", {}),
+        ("key_padding_mask", "Sub(one, key_padding_mask)", {"mask_values": [0, 1]}),
+    ],
+)
+def test_a_trial_shows_which_way_a_mask_goes(cli, mask, weights, more):
+    ragged = {"inputs": ["x", "position_ids"], "mask": mask} | more
+    assert described(cli, pooled(mask, weights))["suggested"] == {"ragged": ragged}
+
+
+def test_a_mask_that_is_not_for_padding_is_never_made_up(cli):
+    assert described(cli, pooled("entity_mask", "Identity(entity_mask)"))["suggested"] == {}
+    found = described(cli, pooled("mask", "Add(one, mask)"))
+    assert (found["suggested"], list(found["not_suggested"])) == ({}, ["ragged"])
+    assert "not suggested. In a trial, it changed the output 'y'" in cli("inspect", "other.onnx").out
 
 
 def test_the_printed_state_setting_works(cli):
     with tb.create_predictor(printed_config(cli, zoo.decoder())) as predictor:
         assert [predictor.predict({"x": [[2.0]]})["y"].item() for _ in range(3)] == [2, 4, 6]
-    assert described(cli, zoo.decoder())["suggested"] == {"state": {"present.*": "past_key_values.*"}}
 
 
-@pytest.mark.parametrize(
-    ("before", "after", "is_state"),
-    [
-        ("state", "stateN", True),
-        ("h0", "hn", True),
-        ("c_in", "c_out", True),
-        ("att_cache", "new_att_cache", True),
-        ("past_0", "present_0", True),
-        ("input", "output", False),
-        ("input_1", "output_1", False),
-        ("state_1", "new_state_2", False),
-    ],
-)
-def test_state_is_recognised_by_its_usual_names(cli, before, after, is_state):
-    model = zoo.parse(f"(float[2] {before}) => (float[2] {after}) {{ {after} = Neg({before}) }}")
-    assert described(cli, model)["suggested"] == ({"state": {after: before}} if is_state else {})
+@pytest.mark.parametrize("model", [zoo.language_model().SerializeToString(), MERGED, RECURRENT], ids=range(3))
+def test_auto_is_suggested_for_each_kind_of_state(cli, model):
+    assert described(cli, onnx.load_from_string(model))["suggested"] == {"state": "auto"}
+
+
+def test_state_that_is_the_only_output_is_suggested_as_a_pair(cli):
+    assert printed_config(cli, zoo.recurrent(1)) == tb.Config("other.onnx", state={"hn": "h"})
+
+
+def test_an_output_that_only_has_the_shape_of_an_input_is_no_state(cli):
+    model = zoo.parse(
+        "(float[1, 3, 8, 8] image, float[1] gain) => (float[1, 3, 8, 8] y) { y = Mul(image, gain) }"
+    )
+    found = described(cli, model)
+    assert (found["suggested"], found["not_suggested"]) == ({}, {})
+
+
+def test_state_that_fails_its_trial_is_not_suggested(cli):
+    model = zoo.parse("""(float[1] x, float[1] state) => (float[1] y, float[1] new_state) {
+        new_state = Add(state, x) noise = RandomUniformLike(x) y = Add(new_state, noise) }""")
+    assert "changed the output 'y'" in described(cli, model)["not_suggested"]["state"]

@@ -13,10 +13,10 @@ from tests.frames.test_formats import IMAGENET, by_numpy
 pytestmark = pytest.mark.slow
 
 
-def test_the_suggested_settings_are_those_of_the_examples():
-    ragged = {"inputs": ["input_ids"], "mask": "attention_mask", "fill": {"token_type_ids": 0}}
+def test_the_suggested_settings_of_real_models():
+    ragged = {"inputs": ["input_ids", "token_type_ids"], "mask": "attention_mask"}
     assert tools.inspect_model(public.minilm()).suggested == {"ragged": ragged}
-    assert tools.inspect_model(public.silero_vad()).suggested == {"state": {"stateN": "state"}}
+    assert tools.inspect_model(public.silero_vad()).suggested == {"state": "auto"}
     assert tools.inspect_model(public.ppocr_detector()).suggested == {}
 
 

@@ -84,3 +84,28 @@ def recurrent(weight):
     """Its first step, from zeros, does not depend on `weight`."""
     text = "(float[1, 4] x, float[1, 4] h) => (float[1, 4] hn) { a = Mul(h, w) b = Add(a, x) hn = Tanh(b) }"
     return parse(text, w=np.float32(weight))
+
+
+def language_model(scale=1):
+    """Has a mask, positions and a context of 40 tokens. `scale` counts only from the second step on."""
+    random = np.random.default_rng(0)
+    return parse(
+        """(int64[b, new] input_ids, int64[b, total] attention_mask, int64[b, new] position_ids,
+            float[b, past, 4] past_key) => (float[b, new, 4] logits, float[b, total, 4] present_key)
+            <int64[1] one = {1}, int64[1] two = {2}> {
+            tokens = Gather(words, input_ids)
+            at = Gather(places, position_ids)
+            key = Add(tokens, at)
+            present_key = Concat<axis = 1>(past_key, key)
+            old = ReduceSum(past_key, one)
+            scaled = Mul(old, scale)
+            mask = Cast<to = 1>(attention_mask)
+            weights = Unsqueeze(mask, two)
+            seen = Mul(present_key, weights)
+            context = ReduceSum(seen, one)
+            logits = Sum(key, context, scaled)
+        }""",
+        words=random.random((100, 4), np.float32),
+        places=random.random((40, 4), np.float32),
+        scale=np.float32(scale),
+    )

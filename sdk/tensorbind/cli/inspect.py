@@ -68,8 +68,13 @@ def _view(result: "Inspection") -> Iterator["RenderableType"]:
     for setting, value in result.suggested.items():
         yield ""
         yield f"The model seems to want this {setting} setting in its Config file:"
-        yield f"  [{setting}]"
-        yield from (f"  {_toml_key(key)} = {_toml(item)}" for key, item in value.items())
+        if isinstance(value, dict):
+            yield f"  [{setting}]"
+        items = value.items() if isinstance(value, dict) else [(setting, value)]
+        yield from (f"  {_toml_key(key)} = {_toml(item)}" for key, item in items)
+    for setting, reason in result.not_suggested.items():
+        yield ""
+        yield f"A {setting} setting seemed to fit, but is not suggested. {reason}"
 
 
 def _some(items: list[str]) -> str:
@@ -88,6 +93,4 @@ def _toml_key(key: str) -> str:
 
 
 def _toml(value: object) -> str:
-    if isinstance(value, dict):
-        return f"{{ {', '.join(f'{_toml_key(key)} = {_toml(item)}' for key, item in value.items())} }}"
     return json.dumps(value, ensure_ascii=False)

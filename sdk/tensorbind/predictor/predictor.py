@@ -18,6 +18,7 @@ from tensorbind.config.config import CONFIG_SUFFIXES, MAX_TIMEOUT
 from tensorbind.dtypes import Array
 from tensorbind.errors import ArgumentError, ConfigError, UsageError
 from tensorbind.graph.specs import TensorSpec
+from tensorbind.graph.state_plan import StatePlan
 from tensorbind.memory.cuda.allocator import trim_caches
 from tensorbind.memory.cuda.stream import Stream
 from tensorbind.place import Place
@@ -390,6 +391,11 @@ def time_limit(timeout: object) -> float:
 def session_of(predictor: Predictor) -> Session:
     """The loaded model, for the layers above."""
     return predictor._session()
+
+
+def plan_of(predictor: Predictor) -> StatePlan:
+    """How its state is stepped, for the layers above."""
+    return predictor._executor.state_plan()
 
 
 def create_predictor(config: ConfigLike, *, stream: Any = None) -> Predictor:

@@ -14,6 +14,7 @@ from tensorbind.memory.cuda.stream import Stream
 from tensorbind.pool import PredictorPool
 from tensorbind.predictor import Predictor, create_predictor
 from tensorbind.runtime.plain import plain_session
+from tensorbind.tools.by_hand import ByHand
 from tensorbind.tools.clients import predicting, resetter
 from tensorbind.tools.inputs import InputsLike, Sample, one_of_each_shape, samples_for
 from tensorbind.tools.operators import OperatorCost, profile_operators
@@ -140,8 +141,8 @@ def _session_run(session: Any, predictor: Predictor, sample: Sample) -> tuple[Cl
         return None, "session.run cannot take packed sequences."
     feed: dict[str, Any] = dict(sample.values)
     if predictor.state_pairs():
-        predictor.reset_state()
-        feed = predictor.get_state() | feed
+        sample.run(predictor)
+        feed = ByHand(predictor, [each.name for each in session.get_inputs()]).completed(sample).values
     run = session.run
     try:
         run(None, feed)

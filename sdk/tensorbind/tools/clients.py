@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from tensorbind.predictor import Predictor
+from tensorbind.predictor.predictor import session_of
 from tensorbind.tools.inputs import Sample
 from tensorbind.tools.timing import Client
 
@@ -14,5 +15,6 @@ def predicting(predictor: Predictor, sample: Sample) -> Client:
 
 
 def resetter(predictor: Predictor, sample: Sample) -> Callable[[], None] | None:
-    """`reset_state` if a run changes the state's size, which would make every run slower than the last."""
-    return predictor.reset_state if sample.grows_state(predictor) else None
+    """`reset_state` if each run would be slower than the last, or would count towards a longest context."""
+    plan = session_of(predictor).state_plan
+    return predictor.reset_state if sample.grows_state(predictor) or (plan and plan.made) else None

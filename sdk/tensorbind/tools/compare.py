@@ -15,6 +15,7 @@ from tensorbind.dtypes import Array, DataType
 from tensorbind.errors import ArgumentError
 from tensorbind.graph.comparison import Difference, difference, merged
 from tensorbind.predictor import Predictor, create_predictor
+from tensorbind.tools.by_hand import ByHand
 from tensorbind.tools.evidence import Evidence
 from tensorbind.tools.files import Loaded, flatten, is_array_file, read_arrays
 from tensorbind.tools.files.non_finite import restored
@@ -151,16 +152,34 @@ class _Tally:
 
 
 def _compare_models(tally: _Tally, reference: Predictor, other: Predictor, inputs: InputsLike) -> str | None:
+    # The inputs are made for the side that keeps more of its state, and the other is stepped by hand.
+    follower, leader = sorted((other, reference), key=_statefulness)
+    by_hand = None
+    if _statefulness(leader) > _statefulness(follower):
+        by_hand = ByHand(leader, {*follower.get_input_names()} - {*follower.state_pairs().values()})
+
     def check(sample: Sample) -> None:
-        results = tally.run(reference, sample), saved_outputs(other, _adapted(sample, other))
-        for name, expected, actual in _paired(*results, only=tally.only):
+        led = tally.run(leader, sample)
+        followed = saved_outputs(
+            follower, _adapted(by_hand.completed(sample) if by_hand else sample, follower)
+        )
+        if by_hand:
+            by_hand.feed_back(followed)
+        hidden = leader.state_pairs().keys() - led.keys() if by_hand else set()
+        sides = (led, followed) if leader is reference else (followed, led)
+        shown = ({name: array for name, array in side.items() if name not in hidden} for side in sides)
+        for name, expected, actual in _paired(*shown, only=tally.only):
             tally.add(name, expected, actual, sample.origin)
 
-    steps, first = STEPS if reference.state_pairs() or other.state_pairs() else 1, None
-    for sample in samples_for(reference, inputs, generate=True, steps=steps):
+    first = None
+    for sample in samples_for(leader, inputs, generate=True, steps=STEPS if leader.state_pairs() else 1):
         first = first or sample
         check(sample)
-    return tally.gap(reference, first, check) if first else None
+    return tally.gap(leader, first, check) if first else None
+
+
+def _statefulness(predictor: Predictor) -> int:
+    return bool(predictor.state_pairs()) + (predictor.config().state == "auto")
 
 
 def _compare_saved(

@@ -7,7 +7,9 @@ from pathlib import Path
 
 from tensorbind.cache import replacing
 from tensorbind.errors import ArgumentError, ModelError
+from tensorbind.graph.analysis.stepping import plan_state
 from tensorbind.graph.outline import external_tensors, is_ort_format
+from tensorbind.graph.reading import read_model
 from tensorbind.runtime import optimizing
 from tensorbind.runtime.diagnose.external_data import data_folder
 from tensorbind.runtime.options import thread_count
@@ -30,12 +32,16 @@ def optimize_model(source: Source, output: str | os.PathLike[str], *, portable: 
     """Write the model with the Config's passes and outputs to `output`. Blocks.
 
     A `portable` model has only ONNX's own operators, and no rewrite that suits one device. Otherwise it is
-    what a predictor with this Config would run.
+    what a predictor with this Config would run, except that a cache is never appended to in place.
     """
     config, output = config_of(source), Path(output)
     check_not_read(output, source)
     if output.is_dir():
         raise ArgumentError(f"The output {output} is a folder. Name a file.")
+    if config.state == "auto":
+        # Its rewrites are exact only for the masks that it makes, and a file is given any.
+        model = read_model(config.model)
+        config = config.replace(state=model and plan_state(model).fed_back())
     device = "any" if portable else "cuda" if "CUDA" in plain_session(config).get_providers()[0] else "cpu"
     prepared = optimizing.prepare(config, device, thread_count(config) <= optimizing.FEW_THREADS)
     result = prepared.config

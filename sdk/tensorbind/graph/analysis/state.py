@@ -45,7 +45,9 @@ class FoundState:
         self._find_flag()
         held = self._pair_held()
         self._pair_by_name()
-        if not self._pairs:
+        self.is_guess = not self._pairs
+        """Whether only the shapes speak for the pairs, as they may in a model that has no state."""
+        if self.is_guess:
             self._pair_by_shape()
         self._check_rest()
         self.pieces = [self._piece(name, fed) for name, fed in self._pairs.items() if name not in held]

@@ -29,11 +29,12 @@ def complete(
     predictor: Predictor, request: Request, given: Sample, index: int, *, generate: bool, steer: bool
 ) -> Sample:
     """`given` with seeded values for what it lacks. Open sizes are tried until a run from no state works."""
-    shapes = request.shapes
+    shapes, plan = request.shapes, session_of(predictor).state_plan
+    needed = {*shapes, *given.lods, *(plan.first_only if plan and (generate or not index) else ())}
     missing = [
         spec
         for name, spec in request.specs.items()
-        if name not in given.values and (not spec.optional or name in shapes or name in given.lods)
+        if name not in given.values and (not spec.optional or name in needed)
     ]
     if not missing:
         return given
@@ -67,7 +68,7 @@ def complete(
     )
 
     failures: list[tuple[_Shapes, Exception]] = []
-    for guess in _guesses(missing, shapes, known, layouts, lengths):
+    for guess in _guesses(missing, shapes, known, layouts, lengths, plan.limit if plan else None):
         for limit in _INTEGER_LIMITS if can_probe else _INTEGER_LIMITS[-1:]:
             random = np.random.default_rng([request.seed, index] if index else request.seed)
             values = {
@@ -118,12 +119,15 @@ def _guesses(
     known: Mapping[str, int],
     layouts: Mapping[str, str],
     lengths: Sequence[int],
+    context: int | None,
 ) -> Iterator[_Shapes]:
     has_pictures = any(
         len(spec.shape or ()) == 4 or "H" in (layouts.get(spec.name) or picture_layout(spec))
         for spec in missing
     )
-    first = lengths if any(is_mask(spec.name) for spec in missing) and not has_pictures else ()
+    first: Sequence[int] = lengths if any(is_mask(spec.name) for spec in missing) and not has_pictures else ()
+    if context:  # Later steps need room too.
+        first = [min(_OTHER_SIZES[0], max(context // 2, 1))]
     seen = []
     for last_axes in (2, 1):
         for size in (*first, *(_PICTURE_SIZES if has_pictures else _OTHER_SIZES)):

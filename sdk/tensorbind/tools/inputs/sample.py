@@ -43,7 +43,11 @@ class Sample:
         if predictor.state_pairs() and not self.follows:
             predictor.reset_state()
         with self.naming_errors():
-            return predictor.predict(self.feed())
+            outputs = predictor.predict(self.feed())
+        if outputs or not (pairs := predictor.state_pairs()):
+            return outputs
+        state = predictor.get_state()  # state="auto" leaves it out, and it is all that there is.
+        return {name: state[fed] for name, fed in pairs.items()}
 
     def grows_state(self, predictor: Predictor) -> bool:
         """Whether a run from a fresh state changes the state's size. It makes that run."""

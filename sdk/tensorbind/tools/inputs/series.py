@@ -5,12 +5,15 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tensorbind.graph.inputs import is_mask
+from tensorbind.graph.state_plan import StatePlan
 from tensorbind.predictor import Predictor
+from tensorbind.predictor.predictor import session_of
 from tensorbind.tools.inputs.generating import complete
 from tensorbind.tools.inputs.request import Inputs, InputsLike, Request
 from tensorbind.tools.inputs.sample import Sample
@@ -34,14 +37,15 @@ def samples_for(
         for stream in _streams(inputs):
             requests = (Request(trial, each) for each in stream)
             given = ((request, sample) for request in requests for sample in request.samples())
-            tokens = _Tokens(trial)
+            plan = session_of(trial).state_plan
+            continued = partial(_next_token, plan, itertools.count()) if plan else _Tokens(trial).continued
             for index, (request, sample, is_repeat) in enumerate(_at_least(given, steps)):
                 with sample.naming_errors():
                     whole = complete(trial, request, sample, index, generate=generate, steer=steer)
                 follows = index > 0 and sample.follows
                 origin = whole.origin or (f"step {index + 1}" if index or steps > 1 else "")
                 whole = replace(whole, follows=follows, origin=f"step {index + 1}" if is_repeat else origin)
-                yield tokens.continued(whole, whole.values if is_repeat else whole.generated)
+                yield continued(whole, whole.values if is_repeat else whole.generated)
 
 
 def sample_for(predictor: Predictor, inputs: InputsLike, *, generate: bool) -> Sample:
@@ -79,8 +83,21 @@ def _at_least(given: Iterable[tuple[Request, Sample]], steps: int) -> Iterator[t
         yield request, replace(sample, follows=True), True
 
 
+def _next_token(plan: StatePlan, steps: Iterator[int], sample: Sample, made: Iterable[str]) -> Sample:
+    """Under state="auto", a later step that we make is one token, and none of what the predictor keeps."""
+    if not sample.follows:
+        return sample
+    made, step = set(made), next(steps)
+    kept = made & {*plan.made, *plan.first_only, *(piece.input for piece in plan.pieces)}
+    values = {name: value for name, value in sample.values.items() if name not in kept}
+    axes = {name: axis for name, axis in plan.token_axes.items() if name in values}
+    if axes.keys() <= made:
+        values |= {name: values[name].take([step], axis, mode="wrap") for name, axis in axes.items()}
+    return replace(sample, values=values)
+
+
 class _Tokens:
-    """Beside a cache that grows, a step that we make is one more token, with its position and whole mask."""
+    """The same for pairs in a Config: beside a cache that grows, a token with its position and whole mask."""
 
     def __init__(self, predictor: Predictor) -> None:
         self._predictor, self._past = predictor, 0

@@ -16,8 +16,8 @@ from tensorbind.graph.walking import all_graphs, all_nodes, operator_name
 from tensorbind.predictor import create_predictor
 from tensorbind.runtime import model_version
 from tensorbind.runtime.optimizing import AppliedPasses
+from tensorbind.tools.inspection.advice import advise
 from tensorbind.tools.inspection.cuda import CudaOutlook, cuda_outlook
-from tensorbind.tools.inspection.hints import ragged_hint, state_hint
 from tensorbind.tools.sources import Source, config_of
 
 
@@ -43,13 +43,15 @@ class Inspection:
     passes: AppliedPasses
     cuda: CudaOutlook
     suggested: dict[str, Any]
-    """Config settings that the model seems to want."""
+    """Config settings that the model seems to want, and that gave its own results in a trial."""
+    not_suggested: dict[str, str]
+    """For a setting that seemed to fit, why its trial failed."""
     load_error: str | None
     """Why a predictor cannot be made, though the file is ONNX."""
 
 
 def inspect_model(source: Source) -> Inspection:
-    """Describe a model. It is loaded to prove that it can be, and run only as far as any load runs it."""
+    """Describe a model. It is loaded to prove that it can be, and run on made-up inputs alone. Blocks."""
     config = config_of(source, optimized_cache=False).replace(profile=None)
     failure, passes = None, AppliedPasses()
     try:
@@ -69,8 +71,7 @@ def inspect_model(source: Source) -> Inspection:
     inputs = [spec for spec in declared if spec.name not in stored]
     outputs = [declared_spec(value) for value in model.graph.output]
     nodes = all_nodes(model)
-    state = state_hint(inputs, outputs)
-    suggested = {"state": state} if state else {"ragged": ragged} if (ragged := ragged_hint(inputs)) else {}
+    suggested, not_suggested = ({}, {}) if failure else advise(config, model)
     path = config.model if isinstance(config.model, Path) else None
     weights = [] if failure else _weight_files(config)
     own_size = len(config.model) if isinstance(config.model, bytes) else config.model.stat().st_size
@@ -92,6 +93,7 @@ def inspect_model(source: Source) -> Inspection:
         passes=passes,
         cuda=cuda_outlook(config, model),
         suggested=suggested,
+        not_suggested=not_suggested,
         load_error=str(failure) if failure else None,
     )
 
