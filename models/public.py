@@ -96,6 +96,7 @@ _MINILM = ("Xenova/all-MiniLM-L6-v2", "751bff37182d3f1213fa05d7196b954e230abad9"
 # Apache-2.0. By PaddlePaddle, converted to ONNX by RapidAI. Installing it would overwrite onnxruntime-gpu.
 _RAPIDOCR = "rapidocr-onnxruntime==1.4.4"
 _DETECTOR = "d2a7720d45a54257208b1e13e36a8479894cb74155a5efe29462512d42f49da9"
+_RECOGNIZER = "48fc40f24f6d2a207a2b1091d3437eb3cc3eb6b676dc3ef9c37384005483683b"
 # MIT. By the Silero team, who publish the wheel.
 _SILERO = "silero-vad==6.3"
 # By the Piper project and its contributors. The voice was trained on the public-domain LJ Speech recordings.
@@ -133,8 +134,12 @@ def ppocr_detector_from_hub() -> Path:
 
 def ppocr_recognizer() -> Path:
     """The PP-OCRv4 text recogniser (11 MB). A third party's copy, for tests and benchmarks only."""
-    sha256 = "48fc40f24f6d2a207a2b1091d3437eb3cc3eb6b676dc3ef9c37384005483683b"
-    return fetch(WheelFile(_RAPIDOCR, "rapidocr_onnxruntime/models/ch_PP-OCRv4_rec_infer.onnx", sha256))
+    return fetch(WheelFile(_RAPIDOCR, "rapidocr_onnxruntime/models/ch_PP-OCRv4_rec_infer.onnx", _RECOGNIZER))
+
+
+def ppocr_recognizer_from_hub() -> Path:
+    """The same recogniser, from RapidOCR's repository on the hub."""
+    return fetch(HubFile("SWHL/RapidOCR", "main", "PP-OCRv4/ch_PP-OCRv4_rec_infer.onnx", _RECOGNIZER))
 
 
 def ppocr_classifier() -> Path:

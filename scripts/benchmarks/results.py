@@ -18,8 +18,11 @@ _ORDER = (
     "state",
     "generation",
     "pool",
+    "batching",
     "paddle",
     "serving",
+    "ensemble",
+    "sequences",
     "tune",
 )
 

@@ -14,7 +14,7 @@ from tensorbind.graph.reading import read_model
 from tensorbind.serving.scheduling.execution import BatchRunner
 from tensorbind.serving.scheduling.steady_cost import has_steady_cost
 from tests.serving.clients import call, json_request
-from tests.support import graphs
+from tests.support import exports, graphs
 
 RANDOM = np.random.default_rng(0)
 ROWS = 3
@@ -156,10 +156,36 @@ def test_work_that_depends_on_values_has_no_steady_cost(body, steady):
 @pytest.mark.slow
 def test_real_exports_are_proved_unless_they_quantise_by_the_batch():
     optimums = [folder / "model.onnx" for folder in (stock.cross_encoder(), stock.resnet50(), stock.vit())]
-    others = public.minilm(), public.ppocr_detector(), public.ppocr_recognizer(), public.magika()
+    others = (
+        public.minilm(),
+        public.ppocr_detector(),
+        public.ppocr_recognizer(),
+        public.ppocr_classifier(),
+        public.magika(),
+    )
     for model in *optimums, stock.t5_small() / "encoder_model.onnx", *others:
         assert obstacle(model) is None, model
     assert "DynamicQuantizeLinear" in obstacle(public.minilm_quantized())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["resnet", "resnet by dynamo", "vit by dynamo", "PP-OCR's classifier"])
+def test_a_pool_joins_stock_classifiers_and_a_poisoned_row_spoils_no_other(tmp_path, source):
+    if source.startswith("PP-OCR"):
+        model, name, shape = public.ppocr_classifier(), "x", (1, 3, 48, 192)
+    else:
+        model = exports.export(source.split()[0], tmp_path / "model.onnx", dynamo="dynamo" in source)
+        name, shape = "pixel_values", (1, 3, 16, 16)
+    requests = [{name: weights(*shape)} for _ in range(4)]
+    requests[1][name][0, 0, 0, :2] = np.nan, np.inf
+    with tb.PredictorPool(model, 1, batching=True) as pool, tb.create_predictor(model) as alone:
+        with pool.acquire() as member:
+            runs, futures = member.stats()["runs"], [pool.submit(request) for request in requests]
+        for index in 0, 2, 3:
+            for output, expected in alone.predict(requests[index]).items():
+                assert np.isfinite(expected).all()
+                np.testing.assert_allclose(futures[index].result()[output], expected, atol=1e-4)
+        assert pool.for_each(lambda member: member.stats()["runs"]) == [runs + 1]
 
 
 @pytest.mark.parametrize("steady", [True, False])

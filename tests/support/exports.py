@@ -19,29 +19,37 @@ ARCHITECTURES = {
     ),
     "llama": ("LlamaModel", _SMALL | _WORDS | {"num_key_value_heads": 2, "use_cache": False}),
     "vit": ("ViTModel", _SMALL | {"image_size": 16, "patch_size": 8}),
+    "resnet": (
+        "ResNetForImageClassification",
+        {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1]},
+    ),
 }
-# Each with each exporter. The newer one cannot export T5.
+# Each transformer with each exporter. The newer one cannot export T5.
 EXPORTS = [
-    (name, dynamo) for name in ARCHITECTURES for dynamo in (False, True) if (name, dynamo) != ("t5", True)
+    (name, dynamo)
+    for name in ARCHITECTURES
+    if name != "resnet"
+    for dynamo in (False, True)
+    if (name, dynamo) != ("t5", True)
 ]
 
 
 def feed_for(architecture, rng, rows, length):
-    if architecture == "vit":
+    if architecture in ("vit", "resnet"):
         return {"pixel_values": rng.random((rows, 3, 16, 16), np.float32)}
     mask = np.arange(length) < rng.integers(2, length, (rows, 1))
     return {"input_ids": rng.integers(3, 100, (rows, length)), "attention_mask": mask.astype(np.int64)}
 
 
 def export(architecture, path, *, dynamo):
-    """Write the model to `path`. Its one output, `y`, is the last hidden state."""
+    """Write the model to `path`. Its one output, `y`, is the last hidden state, or a classifier's logits."""
     import torch
     import transformers
 
     name, settings = ARCHITECTURES[architecture]
     kind = getattr(transformers, name)
     example = feed_for(architecture, np.random.default_rng(0), 2, 7)
-    axes = {0: "batch"} if architecture == "vit" else {0: "batch", 1: "length"}
+    axes = {0: "batch"} if architecture in ("vit", "resnet") else {0: "batch", 1: "length"}
 
     class Positional(torch.nn.Module):
         def __init__(self):
@@ -49,7 +57,7 @@ def export(architecture, path, *, dynamo):
             self.model = kind(kind.config_class(**settings))
 
         def forward(self, *inputs):
-            return self.model(**dict(zip(example, inputs, strict=True))).last_hidden_state
+            return self.model(**dict(zip(example, inputs, strict=True)))[0]
 
     if dynamo:
         options = {"dynamic_shapes": (tuple(axes for _ in example),), "verbose": False}

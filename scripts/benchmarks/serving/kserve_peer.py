@@ -13,6 +13,7 @@ import grpc.aio
 import kserve
 import onnxruntime
 import uvicorn
+from plain_ranking import Ranker
 
 
 class OnnxModel(kserve.Model):
@@ -30,6 +31,22 @@ class OnnxModel(kserve.Model):
         return kserve.InferResponse(
             payload.id or "0", self.name, [output], use_binary_outputs=payload.use_binary_outputs
         )
+
+
+class Search(kserve.Model):
+    def __init__(self, export: Path) -> None:
+        super().__init__(export.name)
+        self.rank = Ranker(export)
+        self.ready = True
+
+    async def predict(self, payload: kserve.InferRequest, headers: Any = None) -> kserve.InferResponse:
+        query, passages = (each.data for each in payload.inputs)
+        ranked, scores = self.rank(query[0], passages)
+        outputs = [
+            kserve.InferOutput("ranked", [len(ranked)], "BYTES", ranked),
+            kserve.InferOutput("scores", [len(ranked)], "FP32", scores.tolist()),
+        ]
+        return kserve.InferResponse(payload.id or "0", self.name, outputs)
 
 
 def keep_to_loopback() -> None:
@@ -57,4 +74,4 @@ if __name__ == "__main__":
     logging.disable(logging.INFO)
     folder, http_port, grpc_port = sys.argv[1:]
     server = kserve.ModelServer(int(http_port), int(grpc_port), enable_latency_logging=False)
-    server.start([OnnxModel(path) for path in Path(folder).glob("*.onnx")])
+    server.start([*map(OnnxModel, Path(folder).glob("*.onnx")), *map(Search, Path(folder).glob("search"))])

@@ -3,10 +3,11 @@
 import asyncio
 import shutil
 import socket
+import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from tensorbind.errors import MissingDependencyError
 from tests.serving.clients import read_answer
 
 INFER = "/inference.GRPCInferenceService/ModelInfer"
+ROUNDS = 5
 
 
 class Reading(NamedTuple):
@@ -75,3 +77,11 @@ def over_grpc(address: str, message: bytes, calls: int, seconds: int) -> Reading
 
     elapsed = uvloop.run(load())
     return Reading(len(latencies) / elapsed, *(np.percentile(latencies, [50, 99]) * 1000).tolist())
+
+
+def in_turns(loads: Mapping[str, Callable[[], Reading]]) -> dict[str, Reading]:
+    rounds = [{name: work() for name, work in loads.items()} for _ in range(ROUNDS)]
+    return {
+        name: Reading(*map(statistics.median, zip(*(each[name] for each in rounds), strict=True)))
+        for name in loads
+    }

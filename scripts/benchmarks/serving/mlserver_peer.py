@@ -10,9 +10,10 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import mlserver
 import onnxruntime
-from mlserver.codecs import NumpyCodec
+from mlserver.codecs import NumpyCodec, StringCodec
 from mlserver.settings import ModelParameters
 from mlserver.types import InferenceRequest, InferenceResponse
+from plain_ranking import Ranker
 
 
 class OnnxModel(mlserver.MLModel):
@@ -27,6 +28,21 @@ class OnnxModel(mlserver.MLModel):
         return InferenceResponse(model_name=self.name, outputs=[NumpyCodec.encode_output("y", y)])
 
 
+class Search(mlserver.MLModel):
+    async def load(self) -> bool:
+        self.rank = Ranker(Path(self.settings.parameters.uri))
+        return True
+
+    async def predict(self, payload: InferenceRequest) -> InferenceResponse:
+        query, passages = map(StringCodec.decode_input, payload.inputs)
+        ranked, scores = self.rank(query[0], passages)
+        outputs = [
+            StringCodec.encode_output("ranked", ranked, use_bytes=False),
+            NumpyCodec.encode_output("scores", scores),
+        ]
+        return InferenceResponse(model_name=self.name, outputs=outputs)
+
+
 async def serve(folder: str, http_port: str, grpc_port: str) -> None:
     settings = mlserver.Settings(
         host="127.0.0.1",
@@ -38,10 +54,9 @@ async def serve(folder: str, http_port: str, grpc_port: str) -> None:
         gzip_enabled=False,
     )
     models = [
-        mlserver.ModelSettings(
-            name=path.stem, implementation=OnnxModel, parameters=ModelParameters(uri=str(path))
-        )
-        for path in Path(folder).glob("*.onnx")
+        mlserver.ModelSettings(name=path.stem, implementation=kind, parameters=ModelParameters(uri=str(path)))
+        for kind, pattern in ((OnnxModel, "*.onnx"), (Search, "search"))
+        for path in Path(folder).glob(pattern)
     ]
     await mlserver.MLServer(settings).start(models)
 

@@ -13,15 +13,12 @@ of the ragged suite, at once. Both sides work for six seconds in each round.
 """
 
 import json
-import statistics
-import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import grpc
 import numpy as np
@@ -31,17 +28,15 @@ import tensorbind as tb
 from models import public
 from models.graph import Graph
 from scripts.benchmarks.measure import Report
-from scripts.benchmarks.serving import load
+from scripts.benchmarks.serving import load, peer_servers
 from scripts.benchmarks.serving.load import Reading
 from scripts.benchmarks.suites import ragged
-from tests.serving import clients, peers, zoo
-from tests.serving.processes import ServerProcess, free_port
+from tests.serving import clients, zoo
+from tests.serving.processes import ServerProcess
 
 CONNECTIONS = 16
 SECONDS = 2
-ROUNDS = 5
 SENTENCES = 256
-_PEERS = {"KServe": peers.kserve_python, "MLServer": peers.mlserver_python}
 
 
 def run(report: Report) -> None:
@@ -52,7 +47,8 @@ def run(report: Report) -> None:
             config = f'model = "../../{name}.onnx"\nthreads = 1\n'
             zoo.write(folder, {f"{name}.onnx": model, f"ours/{name}/tensorbind.toml": config})
         servers = {"tensorbind": running.enter_context(ServerProcess(folder / "ours"))}
-        servers |= {name: running.enter_context(_peer(name, folder)) for name in _PEERS}
+        for name in peer_servers.PEERS:
+            servers[name] = running.enter_context(peer_servers.started(name, folder, ["tiny", "image"]))
         _compare(report, "Tiny model", _loads(servers, "tiny", tiny, tiny * 2, binary=False), 2.5)
         _compare(report, "602 kB image", _loads(servers, "image", image, image.mean((2, 3)), binary=True), 2)
     _minilm(report)
@@ -63,38 +59,6 @@ def _channel_means() -> bytes:
     pooled = graph.node("GlobalAveragePool", graph.input("x", np.float32, ["batch", 3, 224, 224]))
     graph.output(graph.node("Flatten", pooled, name="y"), np.float32, ["batch", 3])
     return graph.serialize()
-
-
-@contextmanager
-def _peer(name: str, folder: Path) -> Iterator[SimpleNamespace]:
-    http, rpc = free_port(), free_port()
-    server = SimpleNamespace(
-        http_address=lambda: f"127.0.0.1:{http}", grpc_address=lambda: f"127.0.0.1:{rpc}"
-    )
-    command = [
-        _PEERS[name](),
-        Path(load.__file__).with_name(f"{name.lower()}_peer.py"),
-        folder,
-        str(http),
-        str(rpc),
-    ]
-
-    def is_ready() -> bool:
-        if process.poll() is not None:
-            raise RuntimeError(f"{name} stopped with status {process.returncode}.")
-        try:
-            return all(
-                clients.call(server, f"/v2/models/{model}/ready").status == 200 for model in ("tiny", "image")
-            )
-        except ConnectionError:
-            return False
-
-    with subprocess.Popen(command, cwd=folder) as process:
-        try:
-            clients.wait_until(is_ready, 120)
-            yield server
-        finally:
-            process.kill()
 
 
 def _loads(
@@ -131,16 +95,8 @@ def _loads(
     return loads
 
 
-def _in_turns(loads: Mapping[str, Callable[[], Reading]]) -> dict[str, Reading]:
-    rounds = [{name: work() for name, work in loads.items()} for _ in range(ROUNDS)]
-    return {
-        name: Reading(*map(statistics.median, zip(*(each[name] for each in rounds), strict=True)))
-        for name in loads
-    }
-
-
 def _compare(report: Report, work: str, loads: Mapping[str, Callable[[], Reading]], target: float) -> None:
-    readings = _in_turns(loads)
+    readings = load.in_turns(loads)
 
     def add(measure: str, field: str, unit: str, best: Callable, only: str = "", **goal: float) -> None:
         values = {name: getattr(reading, field) for name, reading in readings.items() if name.endswith(only)}
@@ -176,7 +132,7 @@ def _minilm(report: Report) -> None:
             answer = clients.call(server, path, *clients.binary_request("input_ids", sentences[0]))
             np.testing.assert_allclose(clients.binary_part(answer)[: expected.size], expected, atol=1e-4)
             served = partial(load.over_http, server.http_address(), requests, 32, 3 * SECONDS)
-            readings = _in_turns({"tensorbind served": served, "offline": offline})
+            readings = load.in_turns({"tensorbind served": served, "offline": offline})
     rates = {name: reading.per_second for name, reading in readings.items()}
     work, ours = "MiniLM, one sentence a request", readings["tensorbind served"]
     ratio = ours.per_second / rates["offline"]
