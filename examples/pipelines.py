@@ -2,14 +2,16 @@
 
 ranking     a query and passages in, the passages in order out
 reading     a picture in, its text out
+completion  a prompt in, its continuation streamed out
 """
 
 import argparse
 import io
+import queue
 import shutil
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -63,6 +65,15 @@ def reading(folder: Path, detector: Path | None = None, recognizer: Path | None 
     return folder
 
 
+def completion(folder: Path, export: Path | None = None) -> Path:
+    export = export or stock.distilgpt2()
+    files = {
+        f"decoder/{file.name}": file for file in (export / "model.onnx", *export.glob("model.onnx?data"))
+    }
+    files |= {f"complete/1/{name}": export / name for name in ("tokenizer.json", "config.json")}
+    return lay_out("completion", folder, files)
+
+
 def strings(name: str, values: Sequence[str | bytes]) -> grpc.InferInput:
     return grpc.InferInput(name, [len(values)], "BYTES").set_data_from_numpy(np.array(values, object))
 
@@ -77,6 +88,24 @@ def read(client: grpc.InferenceServerClient, file: bytes) -> list[str]:
     return [line.decode() for line in client.infer("read", [strings("file", [file])]).as_numpy("lines")]
 
 
+def complete(client: grpc.InferenceServerClient, prompt: str, max_tokens: int = 40) -> Iterator[str]:
+    """The pieces of the continuation, as they arrive. A client has one stream at a time."""
+    most = grpc.InferInput("max_tokens", [1], "INT32").set_data_from_numpy(np.int32([max_tokens]))
+    arrivals = queue.SimpleQueue()
+    client.start_stream(lambda result, error: arrivals.put(error or result))
+    try:
+        client.async_stream_infer(
+            "complete", [strings("prompt", [prompt]), most], enable_empty_final_response=True
+        )
+        while not isinstance(result := arrivals.get(), Exception):
+            if result.get_response().parameters["triton_final_response"].bool_param:
+                return
+            yield result.as_numpy("text").item().decode()
+        raise result
+    finally:
+        client.stop_stream(cancel_requests=True)
+
+
 def sample_file() -> bytes:
     text_detection.sample_picture().save(file := io.BytesIO(), "PNG")
     return file.getvalue()
@@ -87,16 +116,23 @@ def show(client: grpc.InferenceServerClient, pipeline: str, given: list[str]) ->
         query, *passages = given or QUERY_AND_PASSAGES
         for score, passage in rank(client, query, passages):
             print(f"{score:6.2f}  {passage}")
+    elif pipeline == "completion":
+        print(prompt := " ".join(given) or "The old lighthouse keeper", end="")
+        for piece in complete(client, prompt):
+            print(piece, end="", flush=True)
+        print()
     else:
         for file in [Path(name).read_bytes() for name in given] or [sample_file()]:
             print(*read(client, file), sep="\n")
 
 
 def main(arguments: list[str] | None = None) -> None:
-    builders = {"ranking": ranking, "reading": reading}
+    builders = {"ranking": ranking, "reading": reading, "completion": completion}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("pipeline", choices=builders)
-    parser.add_argument("given", nargs="*", help="the query and passages, or the pictures; else samples")
+    parser.add_argument("pipeline", nargs="?", default="ranking", choices=builders)
+    parser.add_argument(
+        "given", nargs="*", help="the query and passages, the pictures or the prompt; else samples"
+    )
     parser.add_argument("--write", type=Path, metavar="FOLDER", help="only write the repository there")
     parser.add_argument("--device", default="cpu", help="cpu (the default), cuda, cuda:N or auto")
     parser.add_argument(

@@ -13,8 +13,8 @@ from examples import pipelines as example
 from examples.text_detection import sample_picture
 from models import public, stock
 from tensorbind.serving import start_server
-from tests.models.sessions import cpu_session
-from tests.serving.clients import Client, metric
+from tests.models.sessions import DecodingLoop, cpu_session
+from tests.serving.clients import Client, metric, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -74,6 +74,44 @@ def test_the_text_of_a_picture_is_read_however_it_was_saved(tmp_path):
         for damaged in b"", files[0][:500], saved(Image.new("1", (8000, 8000))):
             with pytest.raises(InferenceServerException, match=r"INVALID_ARGUMENT.*Send a whole picture"):
                 example.read(client, damaged)
+
+
+def test_clients_get_their_own_tokens_from_shared_runs_and_leave_no_sequence_open(tmp_path):
+    export = stock.distilgpt2()
+    session, tokenizer = cpu_session(export / "model.onnx"), Tokenizer.from_file(f"{export}/tokenizer.json")
+    prompts = [
+        "The old lighthouse keeper",
+        "One, two, three,",
+        "東京は日本の",
+        "In the morning, the first ferry",
+    ]
+
+    def alone(prompt):
+        loop, unseen, made = DecodingLoop(session), tokenizer.encode(prompt).ids, []
+        for _ in range(12):
+            made += (unseen := [int(loop.step([unseen])[0, -1].argmax())])
+        return tokenizer.decode(made).rstrip("\ufffd")
+
+    def streamed(prompt):
+        with Client("grpc", server) as own:
+            return list(example.complete(own, prompt, 12))
+
+    with (
+        served(example.completion(tmp_path / "models")) as (server, client),
+        ThreadPoolExecutor(4) as threads,
+    ):
+        answers = list(threads.map(streamed, prompts))
+        rows, runs = (metric(server, f"tensorbind_{n}_total", model="decoder") for n in ("rows", "runs"))
+        with pytest.raises(InferenceServerException, match="must have under 1023 tokens"):
+            list(example.complete(client, "word " * 2000))
+        endless = example.complete(client, prompts[1], 1000)
+        next(endless)
+        endless.close()
+        wait_until(lambda: not metric(server, "tensorbind_open_sequences"))
+        assert metric(server, "tensorbind_rows_total", model="decoder") < rows + 500
+    assert ["".join(pieces) for pieces in answers] == list(map(alone, prompts))
+    assert len(answers[0]) == 12
+    assert runs < rows
 
 
 def test_the_command_ranks_and_writes_only_to_a_new_folder(tmp_path, capsys):

@@ -11,6 +11,7 @@ from tensorbind.pool import batcher
 from tensorbind.serving import start_server
 from tensorbind.serving.scheduling import inline
 from tensorbind.serving.scheduling.execution import BatchRunner
+from tensorbind.serving.scheduling.stepping import StepRunner
 from tests.serving import zoo
 from tests.serving.clients import Client, metric, wait_until
 
@@ -86,16 +87,19 @@ class Gate:
 
 @pytest.fixture
 def gate(monkeypatch, serve):
-    run = BatchRunner.run
+    def hold_back(runner):
+        def held_back(self, member, jobs):
+            gate.batches.append([job.request.id for job in jobs])
+            gate.opened.wait()
+            return run(self, member, jobs)
 
-    def held_back(self, predictor, jobs):
-        gate.batches.append([job.request.id for job in jobs])
-        gate.opened.wait()
-        return run(self, predictor, jobs)
+        run = runner.run
+        monkeypatch.setattr(runner, "run", held_back)
 
     monkeypatch.setattr(inline, "QUICK_NS", 0)
     monkeypatch.setattr(batcher, "_COSTLY_SECONDS", math.inf)
-    monkeypatch.setattr(BatchRunner, "run", held_back)
+    hold_back(BatchRunner)
+    hold_back(StepRunner)
     with ThreadPoolExecutor(16) as threads:
         gate = Gate(threads)
         yield gate

@@ -44,6 +44,14 @@ class RequestReader:
     def specs(self, specs: Sequence[TensorSpec]) -> list[TensorSpec]:
         return [spec for spec in specs if spec.name not in self._state]
 
+    def row_axes(self) -> dict[str, int]:
+        """The axis of each input on which a stream must have one row."""
+        return {
+            name: axis
+            for name, axis in self._axes.items()
+            if axis is not None and (name == self._main or not self.obstacle)
+        }
+
     def read(self, stream: object, given: Mapping[str, Any], row: Row) -> Request:
         """Nothing is copied yet."""
         try:

@@ -7,8 +7,10 @@ from contextlib import ExitStack
 
 from tensorbind.config import Config
 from tensorbind.errors import ConfigError
+from tensorbind.pool.dispatcher import Dispatcher
 from tensorbind.pool.joining import JoinRules
 from tensorbind.pool.pool import MAX_QUEUE, PredictorPool, dispatcher_of
+from tensorbind.pool.worker import PlainWorker
 from tensorbind.predictor import Predictor
 from tensorbind.predictor.predictor import session_of
 from tensorbind.serving.class_tables import ClassTable, find_class_tables
@@ -23,6 +25,7 @@ from tensorbind.serving.scheduling.inline import InlineRunner
 from tensorbind.serving.scheduling.job import Job
 from tensorbind.serving.scheduling.scheduler import Scheduler
 from tensorbind.serving.scheduling.steady_cost import has_steady_cost
+from tensorbind.serving.scheduling.stepping import Instance, StepRunner
 from tensorbind.serving.warmup import warm_up
 
 
@@ -34,26 +37,47 @@ class OnnxModel(ServedModel):
         with pool.acquire() as predictor:
             self.interface = interface = self._interface_of(predictor, tables)
             self._rules = self._rules_for(predictor)
-            is_steady = has_steady_cost(session_of(predictor).graph)
+            has_state = bool(predictor.state_pairs())
+            is_steady = not has_state and has_steady_cost(session_of(predictor).graph)
         inline = None
         on_cpu = not any(pool.for_each(lambda member: member.place().is_cuda))
         if is_steady and on_cpu and not (interface.is_stateful or interface.is_ragged):
             inline = pool.retrieve(0)
             warm_up(inline, plan, interface, limits)
         pool.for_each(lambda member: warm_up(member, plan, interface, limits))
-        runner = BatchRunner(
-            self.name, self.version, interface, Answers(interface, limits), self._rules, inline
-        )
+        answers = Answers(interface, limits)
+        runner = BatchRunner(self.name, self.version, interface, answers, self._rules, inline)
         self._inline = None if inline is None else InlineRunner(inline, runner.run)
-        run = runner.run if self._inline is None else self._inline.run_on_worker
-        self._scheduler = Scheduler(
-            [dispatcher_of(pool)], run, self._settle, self._max_rows(), self._rules.run_cost
-        )
+        self._joining: JoinRules | StepRunner = self._rules
+        if has_state:
+            self._schedule_on_streams(pool, answers, runner, resources)
+        else:
+            run = runner.run if self._inline is None else self._inline.run_on_worker
+            self._scheduler = Scheduler(
+                [dispatcher_of(pool)], run, self._settle, self._max_rows(), self._rules.run_cost
+            )
         # Triton would take the GPUs.
         is_tritons = (plan.folder / layout.PBTXT).is_file() and not plan.declared.instance_group
         if on_cpu and is_tritons and usable_gpus():
             log(logging.WARNING, "a GPU is unused; pass --device or add an instance_group", model=self.name)
-        return self._rules.obstacle
+        return self._joining.obstacle
+
+    def _schedule_on_streams(
+        self, pool: PredictorPool, answers: Answers, alone: BatchRunner, resources: ExitStack
+    ) -> None:
+        """A sequence's state lies with one instance, so each has a queue of its own."""
+        instances = [Instance(pool.retrieve(index)) for index in range(len(pool))]
+        dispatchers = [Dispatcher([each], MAX_QUEUE, kind=PlainWorker) for each in instances]
+        for dispatcher in dispatchers:
+            resources.callback(dispatcher.close, 0)
+        share = self._settings.limits.max_state_bytes // len(pool)
+        steps = StepRunner(self.name, self.version, self.interface, answers, alone, instances[0], share)
+        if self._settings.batching == "off":
+            steps.obstacle = "batching is off"
+        self._joining, self._scheduler = (
+            steps,
+            Scheduler(dispatchers, steps.run, self._settle, self._max_rows()),
+        )
 
     def _load_pool(self, resources: ExitStack) -> tuple[PredictorPool, dict[str, ClassTable]]:
         def load(config: Config) -> PredictorPool:
@@ -100,7 +124,7 @@ class OnnxModel(ServedModel):
         return rules
 
     def _measure(self, job: Job) -> None:
-        self._rules.measure(job)
+        self._joining.measure(job)
 
     def _waiting(self) -> int:
         return len(self._scheduler)
