@@ -1,7 +1,9 @@
 import numpy as np
+import onnx
 import pytest
 
 from tests.passes.models import assert_equivalent, build, operators, unchecked
+from tests.support import graphs
 
 PADDED = "Conv <pads = [1, 1, 1, 1], group = 4>"
 UP = "ConvTranspose <strides = [2, 2]>"
@@ -50,6 +52,10 @@ UNCHANGED = {
     "dividing by zero": "c = Conv(x, w1) y = Div(c, zero)",
     "a result that is read twice": "c = Conv(x, w1) m = Mul(c, one) y = Max(m, c)",
     "a large offset before": "s = Sub(x, far) y = Conv(s, w1)",
+    "the half that ends a GELU": (
+        "half = Constant <value = float {0.5}> () e = Erf(x) a = Add(e, one) p = Mul(x, a) "
+        "g = Mul(p, half) y = Conv(g, w1)"
+    ),
     "overlapping windows": f"y = {UP} (x, w3)",
     "a gate that is read twice": f"{GATE} a = Add(x, p) y = Max(a, p)",
 }
@@ -101,3 +107,20 @@ def test_a_value_that_a_branch_reads_stays():
     model = build(body, inputs="float[n, 4, h, w] x, bool choice")
     for choice in (True, False):
         assert_equivalent(model, unchecked(model), choice=np.array(choice))
+
+
+def test_subnormal_weights_go_only_where_something_outweighs_them():
+    weights = np.float32([[1e-40, 1], [1e-40, -1e-41], [1e-40, 2e-38]]).reshape(3, 2, 1, 1)
+    text = "(float[n, 2, h, w] x) => (float[n, 3, h, w] y) { y = Conv(x, weights, bias) }"
+    model = onnx.load_from_string(graphs.model(text, weights=weights, bias=np.float32([0, 1, 0])))
+    changed = unchecked(model, "zero_subnormal_weights")
+    (stored,) = (each for each in changed.graph.initializer if each.name == changed.graph.node[0].input[1])
+    assert (onnx.numpy_helper.to_array(stored).ravel() != 0).tolist() == [
+        False,
+        True,
+        False,
+        False,
+        True,
+        True,
+    ]
+    assert_equivalent(model, changed, (2, 2, 3, 3))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-VERSION = 3
+VERSION = 4
 """Raise this when a pass changes, so that cached models are rewritten."""
 
 
@@ -33,6 +33,7 @@ PASSES = {
     "pool_before_scaling": _entry("affine", "AveragePool GlobalAveragePool", _SCALING),
     "fold_input_scales": _entry("affine", "Conv", _SCALING),
     "merge_scales": _entry("affine", "AveragePool Conv GlobalAveragePool MaxPool", _SCALING),
+    "zero_subnormal_weights": _entry("subnormals", "Conv", only="cpu"),
     "fold_gate_shortcuts": _entry("gates", "Conv", "HardSigmoid Sigmoid"),
     "flatten_wide_layers": _entry("linear", "MatMul", "Transpose"),
     "unfold_transposed_convolutions": _entry("upsampling", "ConvTranspose", only="any cpu"),

@@ -142,7 +142,7 @@ def _chain_before(graph: Graph, name: str) -> Affine | None:
     if not channels:
         return None
     chain = None
-    while step := _step(graph, graph.producer(name), rank, channels):
+    while (step := _step(graph, graph.producer(name), rank, channels)) and not _ends_gelu(graph, step):
         # A step that broadcasts its source to more channels or axes does more than scale it.
         if rank_and_channels(graph, step.source) != (rank, channels):
             break
@@ -152,6 +152,15 @@ def _chain_before(graph: Graph, name: str) -> Affine | None:
         if graph.only_reader(name) is None:
             break
     return chain
+
+
+def _ends_gelu(graph: Graph, step: Affine) -> bool:
+    """Whether it is the half in `x * (1 + erf(...)) * 0.5`, without which onnxruntime fuses none of that."""
+    product = graph.producer(step.source, "Mul")
+    if product is None or not (step.scale == 0.5).all():
+        return False
+    sums = filter(None, (graph.producer(name, "Add") for name in product.input))
+    return any(graph.producer(name, "Erf", "Tanh") for node in sums for name in node.input)
 
 
 def _step(graph: Graph, node: NodeProto | None, rank: int, channels: int) -> Affine | None:

@@ -14,11 +14,12 @@ from tensorbind.graph.analysis.rows import Rows
 from tensorbind.graph.building import Builder
 from tensorbind.graph.editing import Graph, edited, is_operator
 from tensorbind.graph.passes.convolution import Convolution
+from tensorbind.graph.walking import attributes_of
 
 # These gain from the loop, and keep the rank and the type.
 _LOOPED = (
-    *("AveragePool", "GlobalAveragePool", "MaxPool", "Conv", "ConvTranspose", "DepthToSpace"),
-    *("Clip", "HardSigmoid", "HardSwish", "LeakyRelu", "Relu", "Sigmoid", "Tanh"),
+    *("AveragePool", "GlobalAveragePool", "MaxPool", "ReduceMean", "Conv", "ConvTranspose", "DepthToSpace"),
+    *("Clip", "Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Relu", "Sigmoid", "Tanh"),
     *("Add", "Sub", "Mul", "Div", "Concat", "BatchNormalization"),
 )
 _FEWEST_CONVOLUTIONS = 16  # A shallow network may be for images so small that the loop costs more.
@@ -60,7 +61,12 @@ def loop_over_images(graph: Graph) -> None:
 def _can_be_looped(graph: Graph, node: NodeProto, values: set[str]) -> bool:
     """Whether it needs nothing but constants and `values`, which are in the loop."""
     others = (name for name in node.input if name and name not in values)
-    return is_operator(node, *_LOOPED) and all(graph.constant(name) is not None for name in others)
+    keeps_rank = attributes_of(node).get("keepdims", 1) == 1
+    return (
+        is_operator(node, *_LOOPED)
+        and keeps_rank
+        and all(graph.constant(name) is not None for name in others)
+    )
 
 
 def _waits_on_memory(graph: Graph, trunk: list[NodeProto]) -> bool:
