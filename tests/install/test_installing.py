@@ -63,7 +63,7 @@ def test_the_core_tests_pass_on_the_oldest_declared_dependencies(environment, wh
     runtime = installed.run("python", "-c", "import onnxruntime; print(onnxruntime.__version__)").strip()
     assert runtime == oldest.get("onnxruntime-gpu", oldest.get("onnxruntime"))
     assert_the_demo_runs(installed)
-    run_core_tests(installed, source)
+    run_core_tests(installed, source, "tests/ort")
 
 
 def test_pip_installs_from_a_git_url(environment, source):

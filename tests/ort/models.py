@@ -20,6 +20,7 @@ _WEIGHTS = {
 OUTPUTS = {
     "score": "float[batch, 2] score",
     "hidden": "float[batch, length, 512] hidden",
+    "noise": "float[batch, length, 512] noise",
     "across": "float[batch, 512, length] across",
 }
 

@@ -12,6 +12,7 @@ import pytest
 from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
 import tensorbind.ort
+from tensorbind.runtime.environment import release
 from tests.ort.models import PICTURES, SCALED, assert_close, batch, encoder, saved
 from tests.support import graphs
 
@@ -174,7 +175,7 @@ def test_threads_get_results_of_their_own(kind):
         ({"x": [[1], [2, 3]]}, RuntimeError),
         ({"x": 3}, RuntimeError),
         ({"x": "text"}, RuntimeError),
-        ({"x": None}, errors.Fail),
+        ({"x": None}, errors.Fail if release() > (1, 24) else errors.RuntimeException),
     ],
 )
 def test_bad_inputs(session, feeds, error):

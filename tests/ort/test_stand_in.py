@@ -91,6 +91,14 @@ def test_a_random_model_draws_onnxruntimes_numbers(seed):
         assert_close(session.run(None, PICTURES), theirs.run(None, PICTURES))
 
 
+def test_a_random_output_keeps_its_numbers_when_others_are_asked_for():
+    after = "hidden = Identity(mixed) noise = RandomNormalLike<seed = 1.0>(mixed)"
+    model = encoder("score", "noise", after=after)
+    session, theirs = InferenceSession(model), Theirs(model)
+    for names in ["score"], ["noise"]:
+        assert_close(session.run(names, batch()), theirs.run(names, batch()))
+
+
 @pytest.mark.skipif(
     "CUDAExecutionProvider" not in ort.get_available_providers(), reason="needs the GPU build"
 )

@@ -49,7 +49,8 @@ def operators(model):
 
 def rewritten(model, *names, device="cpu", checked=True):
     """The result of these passes, by default all, on a CPU with few threads."""
-    passes = passes_named(names or catalogue.worth_trying(catalogue.PASSES, lambda _: True, device))
+    every = catalogue.PASSES.keys() - {catalogue.IN_PLACE}
+    passes = passes_named(names or catalogue.worth_trying(every, lambda _: True, device))
     with nullcontext() if checked else patch.object(Rewrite, "fault", lambda *_: None):
         return apply_passes(model, passes, load_part, lambda tensor: tensor.raw_data, Target(device, True))
 

@@ -19,6 +19,7 @@ def network(ending, blocks=8, first="depthwise", **declarations):
     ("ending", "outside"),
     [
         ("m = GlobalAveragePool(t) g = Mul(t, m) y = Concat <axis = 1> (g, x)", "Scan"),
+        ("s = Constant <value = int64[2] {2, 3}> () m = ReduceMean(t, s) e = Erf(m) y = Mul(t, e)", "Scan"),
         ("y = Softmax <axis = 0> (t)", "Scan Softmax"),
         ("y = Concat <axis = -4> (t, v2)", "Scan Concat"),
         ("m = ReduceMean(t) s = Sub(t, m) y = Conv(s, w1)", "Scan ReduceMean Sub Conv"),

@@ -11,8 +11,10 @@ from tensorbind.dtypes import Array
 from tensorbind.errors import TensorbindError
 from tensorbind.graph.comparison import scaled_error
 from tensorbind.graph.inputs import guess_shapes, random_values
+from tensorbind.graph.outline import may_be_random
 from tensorbind.graph.specs import TensorSpec
 from tensorbind.place import Place
+from tensorbind.runtime.diagnose.source import skeleton
 from tensorbind.runtime.model_cache import remembered
 from tensorbind.runtime.model_version import Stamps
 
@@ -147,6 +149,8 @@ def _examined(loaded: Masked, guesses: list[MaskPlan]) -> MaskPlan:
             break
     if not (plan := max(plans, key=lambda each: len(each.outputs))).outputs:
         return plan
+    if plan.obstacles and may_be_random(skeleton(loaded.config.model)):  # Every run computes every output.
+        return refused("more runs would use up its random numbers")
     if not (largest := _Trial(plan, loaded).largest_masked()):
         return refused("its mask was not seen to keep the padding out in a trial")
     nodes, weights = size_of_work(model)
