@@ -23,10 +23,15 @@ def ids(*tokens):
     return {"input_ids": np.array([tokens])}
 
 
-@pytest.fixture(params=["in place", "swapping", "spelled out"])
-def decoder(request, exported, device):
+@pytest.fixture(params=["in place", "swapping", "spelled out", "no query_seqlens"])
+def decoder(request, exported, device, monkeypatch):
     path = exported("llama, narrow heads" if request.param == "spelled out" else "llama")
-    return path, streams_of(path, device, passes=request.param != "swapping" and "auto")
+    if request.param == "no query_seqlens":
+        monkeypatch.setattr("tensorbind.runtime.rewriting._QUERY_LENGTHS", (99, 0))
+    # As bytes, so that no rewrite comes from the cache.
+    streams = streams_of(path.read_bytes(), device, passes=request.param != "swapping" and "auto")
+    assert streams._plan.in_place == (request.param != "swapping")
+    return path, streams
 
 
 def test_streams_join_fork_rewind_and_leave_at_any_step(decoder):
@@ -53,6 +58,18 @@ def test_streams_join_fork_rewind_and_leave_at_any_step(decoder):
             texts[stream] += tokens
             assert_close(results[stream]["logits"][0], alone(plain, texts[stream])[-len(tokens) :])
     assert [stream.length() for stream in texts] == [len(text) for text in texts.values()]
+
+
+def test_uneven_float16_streams_share_the_fused_kernel(exported, device):
+    path, texts = exported("llama", half=True), [[1, 2, 3, 4, 5, 6, 7], [8, 9, 10, 11, 12], [*range(13, 18)]]
+    streams = streams_of(path, device)
+    rows = [streams.open() for _ in texts]
+    for part in slice(-4), slice(-4, -2), slice(-2, -1), slice(-1, None):
+        results = streams.step({stream: ids(*text[part]) for stream, text in zip(rows, texts, strict=True)})
+    assert (streams._plan.in_place, streams._plan.reads_unused) == (True, False)
+    assert_close(
+        [each["logits"][0, 0] for each in results.values()], [alone(path, t)[-1] for t in texts], 3e-2
+    )
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])

@@ -603,6 +603,16 @@ Work concat_output_major(const Arguments& a) {
     };
 }
 
+Work concat_input_major(const Arguments& a) {
+    auto inputs = a.get<List<const char*, 32>>(0);
+    auto pitches = a.get<List<Divisor, 32>>(3);
+    std::vector<size_t> widths;
+    for (int i = 0; i < inputs.size; i++) widths.push_back(pitches.at[i].value);
+    return [=, out = a.pointer(6), rows = a.integer(4)] {
+        join(out, rows, {inputs.at, inputs.at + inputs.size}, widths);
+    };
+}
+
 void split(Pointer in, size_t rows, char* const* outputs, const std::vector<size_t>& widths) {
     size_t size = in.type.size, whole = 0, column = 0;
     for (size_t width : widths) whole += width;
@@ -785,6 +795,7 @@ const Kernels kKernels = {
     {"_ConcatKernel", concat_by_table},
     {"_ConcatKernelSameConcatDim", concat_equal},
     {"_ConcatKernelOutputMajor", concat_output_major},
+    {"_ConcatKernelInputMajor", concat_input_major},
     {"NonZeroCountEachBlockKernel", count_nonzero},
     {"DeviceScanInitKernel", [](const Arguments&) -> Work { return [] {}; }},
     {"DeviceScanKernel", running_sum},

@@ -43,11 +43,16 @@ class Step:
         return np.arange(self.past + self.new) > np.arange(self.past, self.past + self.new)[:, None]
 
 
-def steps_to_check(facts: Facts, plan: StatePlan, *, long: bool = False) -> list[Step]:
+def steps_to_check(facts: Facts, plan: StatePlan, *, takes_chunks: bool) -> list[Step]:
+    """The last is too long for more than its mask to be computed."""
     rows, new = 1 if plan.pieces[0].row_axis is None else 2, plan.fixed_tokens
-    sizes = [(0, new or 5), (3, new or 1), (4, new or 3)]
-    sizes += [((plan.limit or _LONG_CONTEXT) - (new or 1), new or 1)] * long
-    return [Step(facts, rows, *each) for each in sizes]
+    sizes = (
+        (0, new or 5),
+        (3, new or 1),
+        (4, new or 3),
+        ((plan.limit or _LONG_CONTEXT) - (new or 1), new or 1),
+    )
+    return [Step(facts, rows if takes_chunks or not past or n == 1 else 1, past, n) for past, n in sizes]
 
 
 def biases_at(

@@ -71,8 +71,13 @@ def append_cache_in_place(graph: Graph, plan: StatePlan, *, has_query_lengths: b
     if covered != sorted(piece.input for piece in plan.pieces):
         raise UnsuitableError("not every cache feeds one attention of a form that is known")
 
+    is_fused = facts.types[plan.pieces[0].input] in _FUSED_TYPES.get(graph.target.device, ()) and all(
+        one.attention.width % 8 == 0 and one.attention.width <= _WIDEST_HEAD for one in layers
+    )
+    # On a GPU that operand would rule out the fastest kernels.
+    takes_chunks = not is_fused or (has_query_lengths and graph.target.device == "cpu")
     steps, biases = (
-        steps_to_check(facts, plan, long=True),
+        steps_to_check(facts, plan, takes_chunks=takes_chunks),
         [n for one in layers for n, _ in one.attention.biases],
     )
     try:
@@ -85,11 +90,6 @@ def append_cache_in_place(graph: Graph, plan: StatePlan, *, has_query_lengths: b
                 "its attention is not plainly causal: it has a window or a bias, or no mask"
             )
 
-    is_fused = facts.types[plan.pieces[0].input] in _FUSED_TYPES.get(graph.target.device, ()) and all(
-        one.attention.width % 8 == 0 and one.attention.width <= _WIDEST_HEAD for one in layers
-    )
-    # On a GPU that operand would rule out the fastest kernels.
-    takes_chunks = not is_fused or (has_query_lengths and graph.target.device == "cpu")
     writer = _Writer(graph, plan, takes_chunks)
     changes = [(layer, (writer.fused if is_fused else writer.spelled_out)(layer)) for layer in layers]
     for layer, new in changes:
