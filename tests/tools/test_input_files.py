@@ -270,6 +270,7 @@ def test_its_own_csv_is_read_back(declared, values):
     ("dtype", "row", "count"),
     [("int64", "1,2,3,4\n", 250_000), ("float32", "1,", 500_000), ("float64", "1,5;2\n", 80_000)],
 )
+@pytest.mark.slow
 def test_reading_a_table_takes_under_five_times_its_size(dtype, row, count):
     table = reading.read_arrays(written("a.csv", row * count))[None]
     tracemalloc.start()
