@@ -70,7 +70,7 @@ def test_a_repeated_template_skips_the_full_decoder_and_brings_its_own_values(mo
 
 def test_the_number_of_templates_is_bounded():
     known = RequestTemplateCache(LIMITS)
-    for index in range(2 * MOST_TEMPLATES):
+    for index in range(MOST_TEMPLATES + 9):
         known.decode(json.dumps(json_request({f"x{index}": X})).encode(), None)
     assert len(known) == MOST_TEMPLATES
 

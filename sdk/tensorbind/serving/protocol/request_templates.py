@@ -16,7 +16,8 @@ from tensorbind.serving.protocol.messages import InferRequest, WireTensor
 from tensorbind.serving.protocol.pieces import Body
 from tensorbind.serving.settings import Limits
 
-MOST_TEMPLATES = 256
+# Each open sequence has one.
+MOST_TEMPLATES = 2048
 _LONGEST_JSON = 8 << 10
 _LONGEST_TEMPLATE = 1 << 10
 # With no quote or bracket inside, one such array can replace another and leave the structure alone.
@@ -64,9 +65,9 @@ class RequestTemplateCache:
             except RequestError:
                 pass
         request = decode_request(body, json_length, self._limits)
-        # Requests with these seldom repeat, and they are one client's own.
-        is_personal = request.id or request.sequence or request.shares_memory
-        if not is_personal and key not in self._known and sum(map(len, key)) <= _LONGEST_TEMPLATE:
+        step = request.sequence
+        seldom_repeats = request.id or request.shares_memory or (step and (step.start or step.end))
+        if not seldom_repeats and key not in self._known and sum(map(len, key)) <= _LONGEST_TEMPLATE:
             self._known.put(key, self._template(key, request, size - end))
         return request
 
