@@ -277,3 +277,11 @@ def test_names_that_an_exporter_made_up_do_not_make_an_axis_grow(state):
 def test_what_cannot_be_worked_out_fails_at_load_with_the_long_form(text, problem):
     with pytest.raises(tb.ConfigError, match=f"({problem}).*'shape': \\[...\\], 'grows': axis"):
         predictor(model(text), state="auto")
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_only_the_last_tokens_logits_are_computed_when_asked(exported, name):
+    p = predictor(exported(name), state="auto", outputs={"logits": "last"})
+    assert {IN_PLACE, "cancel_reshapes", "compute_only_what_is_read"} <= p.applied_passes().applied.keys()
+    found = step(p, TOKENS[:2, :5], attention_mask=[[1] * 5, [1, 1, 1, 0, 0]])
+    assert_close(found, [alone(exported(name), text)[-1] for text in (TOKENS[0, :5], TOKENS[1, :3])])

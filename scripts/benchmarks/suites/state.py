@@ -2,7 +2,8 @@
 
 One stream hears a six-second clip from a fresh state, with the code of the example, beside the usual
 `session.run` loop. Then 64 streams each hear 16 chunks from their own part of the clip, through one
-`Streams`, beside that loop for one stream at a time. The sides are timed in turns, and must agree.
+`Streams`: all together, and one at a time. The loop does the same, one at a time. The sides are timed in
+turns, and must agree.
 """
 
 import numpy as np
@@ -50,14 +51,15 @@ def _many_streams(report: Report, sound: np.ndarray) -> None:
     starts = 512 * (np.arange(CHUNKS)[:, None] + 2 * np.arange(STREAMS))
     windows = [[sound[None, start : start + 576] for start in step] for step in starts]
 
-    def together() -> list[list[np.ndarray]]:
-        rows = [streams.open() for _ in range(STREAMS)]
-        steps = (
-            {row: {"input": w, "sr": rate} for row, w in zip(rows, step, strict=True)} for step in windows
-        )
-        return [[each["output"] for each in streams.step(step).values()] for step in steps]
+    def in_groups_of(size: int) -> list[list[np.ndarray]]:
+        rows, found = [streams.open() for _ in range(STREAMS)], []
+        for step in windows:
+            inputs = [(row, {"input": window, "sr": rate}) for row, window in zip(rows, step, strict=True)]
+            groups = (streams.step(dict(inputs[at : at + size])) for at in range(0, STREAMS, size))
+            found.append([outputs["output"] for group in groups for outputs in group.values()])
+        return found
 
-    def one_at_a_time() -> list[list[np.ndarray]]:
+    def by_hand() -> list[list[np.ndarray]]:
         states, found = [np.zeros((2, 1, 128), np.float32)] * STREAMS, []
         for step in windows:
             feeds = ({"input": w, "state": state, "sr": rate} for w, state in zip(step, states, strict=True))
@@ -66,13 +68,16 @@ def _many_streams(report: Report, sound: np.ndarray) -> None:
         return found
 
     with tb.Streams(tb.Config(public.silero_vad(), state="auto", threads=1)) as streams:
-        np.testing.assert_allclose(together(), one_at_a_time(), atol=1e-4)
-        seconds = in_turns({"tensorbind": together, "session.run": one_at_a_time})
-    report.add(
-        f"{STREAMS} Silero streams, per chunk",
-        "speed over one at a time",
-        seconds["session.run"] / seconds["tensorbind"],
-        at_least=2.0,
-        unit="µs",
-        readings=scaled({name: total / STREAMS / CHUNKS for name, total in seconds.items()}, "µs"),
-    )
+        sides = {"together": lambda: in_groups_of(STREAMS), "one at a time": lambda: in_groups_of(1)}
+        for side in sides.values():
+            np.testing.assert_allclose(side(), by_hand(), atol=1e-4)
+        seconds = in_turns(sides | {"session.run": by_hand}, rounds=11)
+    for peer in "one at a time", "session.run":
+        report.add(
+            f"{STREAMS} Silero streams, per chunk",
+            f"speed over {peer}",
+            seconds[peer] / seconds["together"],
+            at_least=2.0,
+            unit="µs",
+            readings=scaled({name: seconds[name] / STREAMS / CHUNKS for name in ("together", peer)}, "µs"),
+        )

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-VERSION = 6
+VERSION = 9
 """Raise this when a pass changes, so that cached models are rewritten."""
 
 
@@ -25,6 +25,8 @@ IN_PLACE = "append_cache_in_place"
 """This pass changes the model's inputs, so it is applied apart from the others."""
 PASSES = {
     IN_PLACE: _entry("cache", "Softmax", "Concat", only="cpu cuda"),
+    "fuse_rotary": _entry("rotary", "Cos", "Neg", "Slice", only="cpu"),
+    "cancel_reshapes": _entry("reshapes", "Reshape", "Transpose", "Softmax", only="cpu cuda"),
     "compute_only_what_is_read": _entry("narrowing", "Gather GatherND Slice", "Conv Gemm MatMul MatMulNBits"),
     "pool_before_dense": _entry("pooling", "ReduceMean ReduceSum", "MatMul"),
     "fuse_attention": _entry("attention", "Softmax", "MatMul", only="cpu cuda"),

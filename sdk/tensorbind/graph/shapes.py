@@ -157,7 +157,7 @@ class GraphShapes(Facts):
             kinds = [TensorProto.FLOAT] if op.endswith(("Normalizer", "Scaler")) else kinds
         elif op == "com.microsoft.GroupQueryAttention" and first and node.input[3] in self.dims:
             caches = ([*self.dims[name][:2], None, self.dims[name][3]] for name in node.input[3:5])
-            guesses = [[*first[:-1], None], *caches]
+            guesses = [first if node.input[1] else [*first[:-1], None], *caches]
         elif op in _LIKE_FIRST_BUT_LAST and first and (len(first) == 3 or "Attention" not in op):
             guesses = [[*first[:-1], attributes_of(node).get("N")] if len(first) > 1 else None]
         elif op == "com.microsoft.EmbedLayerNormalization" and first:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorbind.bounded import BoundedDict
 from tensorbind.config.base import brief
 from tensorbind.errors import ArgumentError, NotReadyError, ShapeError, TensorbindError
 from tensorbind.graph.specs import TensorSpec
@@ -17,6 +18,8 @@ from tensorbind.runtime.runner import Values
 from tensorbind.tensor.copying import canonical_bools
 from tensorbind.tensor.region import Region
 from tensorbind.tensor.tensor import unwrap
+
+_MOST_FORMS = 64
 
 
 class Request(NamedTuple):
@@ -33,6 +36,7 @@ class RequestReader:
         self._slots = {name: slot for name, slot in model.inputs.items() if name not in self._state}
         self._required = [name for name, slot in self._slots.items() if not slot.spec.optional]
         self._axes = {piece.input: piece.row_axis for piece in self._plan.pieces} | self._plan.row_axes
+        self._checked = BoundedDict[Hashable, list[str]](_MOST_FORMS)
         self._main = next(iter(self._plan.row_axes), None)
         objects = [
             slot.name
@@ -75,7 +79,11 @@ class RequestReader:
     def _read(self, given: Mapping[str, Any], row: Row) -> Request:
         if type(given) is not dict and not isinstance(given, Mapping):
             raise ArgumentError(f"Its inputs are a dict with the keys {self._required}, not {brief(given)}.")
-        values, key = {}, set[Hashable]()
+        # Most steps bring arrays like those of the last, which need no second check.
+        form = _form(given)
+        if len(form) == len(given) and (shared := self._checked.get(form)) is not None:
+            return Request(dict(given), None, (form, True, *[given[name].tobytes() for name in shared]))
+        values = {}
         for name, data in given.items():
             slot = self._slots[name] if name in self._slots else feeding.find(self._slots, name, "input")
             if data is None and slot.spec.optional:
@@ -89,10 +97,20 @@ class RequestReader:
                     "and a stream has a batch of one on its "
                     f"axis {axis}. Open a stream for each row."
                 )
-            if not self.obstacle:  # An input with no rows is the same for a whole run.
-                key.add((name, value.shape, None if axis is not None else value.tobytes()))
         for name in self._required:
             if name not in values:
                 raise NotReadyError(f"Input {name!r} is not given. Each step needs {self._required}.")
         spans = real_tokens(self._model.stepper, values, (row,))
-        return Request(values, spans[0] if spans else None, (frozenset(key), spans is None))
+        # An input with no rows is the same for a whole run.
+        form, shared = (
+            _form(values),
+            [] if self.obstacle else sorted(n for n in values if self._axes.get(n) is None),
+        )
+        if not self.obstacle and len(form) == len(values):
+            self._checked.put(form, shared)
+        key = form, spans is None, *[values[name].tobytes() for name in shared]
+        return Request(values, spans[0] if spans else None, key)
+
+
+def _form(inputs: Mapping[str, Any]) -> frozenset[Hashable]:
+    return frozenset([(name, v.dtype, v.shape) for name, v in inputs.items() if type(v) is np.ndarray])

@@ -98,7 +98,7 @@ def append_cache_in_place(graph: Graph, plan: StatePlan, *, has_query_lengths: b
     graph.add_input(helper.make_tensor_value_info(TOTAL, TensorProto.INT32, []))
     for index, (layer, new) in enumerate(changes):
         graph.swap(_old_nodes(layer), new if index else [*writer.shared.nodes, *new])
-    _state_sizes(graph, facts)
+    _state_sizes(graph, plan, facts)
     _check_readers(
         graph, plan, facts, {id(node) for _, new in changes for node in (*new, *writer.shared.nodes)}
     )
@@ -297,26 +297,36 @@ def _check(graph: Graph, layer: _Layer, new: list[NodeProto], steps: list[Step],
             raise UnsuitableError(f"the check fails: {fault}")
 
 
-def _state_sizes(graph: Graph, facts: GraphShapes) -> None:
+def _lengths(facts: GraphShapes) -> set[int]:
+    return facts.roots(facts.derived("named", "past")) | facts.roots(facts.derived("named", "total"))
+
+
+def _state_sizes(graph: Graph, plan: StatePlan, facts: GraphShapes) -> None:
     """An exporter may read the batch size or a head's width from a cache, even from a repeated copy."""
-    rows = facts.derived("named", "rows")
+    rows, lengths = facts.derived("named", "rows"), _lengths(facts)
     for node in list(graph.find("Gather", "Shape", "Slice")):
         name, add = node.output[0], graph.builder()
-        sizes = facts.elements.get(name)
-        is_read = node.op_type == "Shape" or graph.producer(node.input[0], "Shape")
-        if not sizes or not is_read or graph.producer(name) is not node:
+        sizes, shape = (
+            facts.elements.get(name),
+            graph.producer(name, "Shape") or graph.producer(node.input[0], "Shape"),
+        )
+        if (
+            not sizes
+            or not shape
+            or not any(facts.roots(n) & lengths for n in facts.dims.get(shape.input[0], ()))
+        ):
             continue
         if all(type(size) is int for size in sizes):
             add("Identity", np.reshape(sizes, facts.dims[name]), name=name)
-        elif sizes == [rows]:
-            add("Gather", add("Shape", ENDS), np.zeros(facts.dims[name], np.int64), name=name)
+        elif sizes == [rows] and (batched := next(iter(plan.row_axes.items()), None)):
+            add("Gather", add("Shape", batched[0]), np.full(facts.dims[name], batched[1]), name=name)
         if add.nodes:
             graph.swap([node], add.nodes)
 
 
 def _check_readers(graph: Graph, plan: StatePlan, facts: GraphShapes, ours: set[int]) -> None:
     """Nothing else may need the mask, a cache or its length, since a buffer is longer than its rows."""
-    lengths = facts.roots(facts.derived("named", "past")) | facts.roots(facts.derived("named", "total"))
+    lengths = _lengths(facts)
     caches = {*plan.fed_back(), *plan.fed_back().values()}
     for node in graph.nodes():
         is_size = node.output[0] in facts.elements and not graph.is_kept(node.output[0])
