@@ -29,7 +29,7 @@ Providers: TypeAlias = tuple[Any, Any]
 # Raise it when the probe changes, so that cached ones are made again.
 _VERSION = 1
 # The CPU's build lists Azure's provider first. It runs only operators of its own.
-_ON_THE_CPU = {CPU_PROVIDER, "AzureExecutionProvider"}
+ON_THE_CPU = {CPU_PROVIDER, "AzureExecutionProvider"}
 _KNOWN_DOMAINS = {"", "ai.onnx", "ai.onnx.ml", "com.microsoft"}
 # These go by the model's own file, or by its nodes.
 _UNUSUAL_ENTRIES = (
@@ -99,7 +99,7 @@ class Probe:
 
     def place(self) -> Place:
         """Where the session really runs. Raises LeftAloneError for a provider that the passes do not know."""
-        providers = [name for name in self.session.get_providers() if name not in _ON_THE_CPU]
+        providers = [name for name in self.session.get_providers() if name not in ON_THE_CPU]
         if others := [name for name in providers if name != CUDA_PROVIDER]:
             raise LeftAloneError(f"{others[0]} runs it")
         if not providers or self.session.get_providers()[0] == CPU_PROVIDER:

@@ -10,9 +10,12 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
+
 from tensorbind.config.base import brief
 from tensorbind.errors import ConfigError
 from tensorbind.ort import loading
+from tensorbind.ort.examining import ON_THE_CPU
 from tensorbind.ort.failures import name_inputs
 from tensorbind.ort.loading import Speedups
 from tensorbind.runtime.environment import ort
@@ -25,6 +28,7 @@ OFF_VARIABLE, UNPAD_VARIABLE = "TENSORBIND_ORT_DISABLE", "TENSORBIND_ORT_UNPAD"
 
 _Theirs: Any = ort().InferenceSession
 _their_init, _their_create, _their_run = _Theirs.__init__, _Theirs._create_inference_session, _Theirs.run
+_ARRAYS = frozenset([np.ndarray])
 _logger = logging.getLogger("tensorbind.ort")
 
 
@@ -39,6 +43,7 @@ class InferenceSession(_Theirs):  # type: ignore[misc]
     _tensorbind_unpad: Unpad | None = None
     _tensorbind_is_off = False
     _tensorbind = Speedups.none("the session was made before install()")
+    _tensorbind_inputs: frozenset[str] | None = None
 
     def __init__(
         self,
@@ -60,7 +65,7 @@ class InferenceSession(_Theirs):  # type: ignore[misc]
         self, providers: Any, provider_options: Any, disabled_optimizers: Any = None
     ) -> None:
         """onnxruntime calls this for every load: the first, a fallback, and `set_providers`."""
-        self._tensorbind = Speedups.none("the stand-in is turned off")
+        self._tensorbind, self._tensorbind_inputs = Speedups.none("the stand-in is turned off"), None
         if self._tensorbind_is_off:
             _their_create(self, providers, provider_options, disabled_optimizers)
             return
@@ -73,6 +78,8 @@ class InferenceSession(_Theirs):  # type: ignore[misc]
             (_is_set(UNPAD_VARIABLE) or "auto") if unpad is None else unpad,
             disables_optimizers=bool(disabled_optimizers),
         )
+        if ON_THE_CPU.issuperset(self._providers):  # No other provider can then fail, or capture the run.
+            self._tensorbind_inputs = frozenset(value.name for value in self._inputs_meta)
         _logger.info(
             "%s: %s.", repr(self._model_path) if self._model_path else "A model in bytes", self._tensorbind
         )
@@ -83,11 +90,20 @@ class InferenceSession(_Theirs):  # type: ignore[misc]
         """As onnxruntime's. The results are new, writable and the caller's own. Blocks."""
         results: list[Any] | None = None
         try:
-            if (regrouper := self._tensorbind.regrouper) is not None and isinstance(input_feed, Mapping):
-                names = output_names or [output.name for output in self._outputs_meta]
+            names = output_names or [output.name for output in self._outputs_meta]
+            regrouper = self._tensorbind.regrouper
+            if regrouper and isinstance(input_feed, Mapping) and type(names) in (list, tuple):
                 part = partial(_their_run, self, names, run_options=run_options)
-                results = regrouper.run(input_feed, names, part) if type(names) in (list, tuple) else None
-            return results or _their_run(self, output_names, input_feed, run_options)
+                results = regrouper.run(input_feed, names, part)
+            # These pass all the checks that onnxruntime makes in Python, which cost a third of a small run.
+            if (
+                not results
+                and type(input_feed) is dict
+                and input_feed.keys() == self._tensorbind_inputs
+                and _ARRAYS.issuperset(map(type, input_feed.values()))
+            ):
+                results = self._sess.run(names, input_feed, run_options)
+            return results or _their_run(self, names, input_feed, run_options)
         except Exception as error:
             if not self._tensorbind_is_off:
                 name_inputs(error, self._inputs_meta, input_feed)
