@@ -38,7 +38,6 @@ def chromadb(folder, count=8):
 
     ONNXMiniLM_L6_V2.DOWNLOAD_PATH = folder
     embed, documents = ONNXMiniLM_L6_V2(), texts(count)
-    embed(documents[:1])  # It loads its model at the first call.
     return lambda: {"numbers": np.array(embed(documents))}
 
 
