@@ -243,11 +243,12 @@ PARAMETERS_FOLLOW = b"<parameters>"
 
 
 def paddle_files(data):
-    from tensorbind.paddle.conversion import files, parameters, program
+    from tensorbind.paddle.conversion import files
+    from tensorbind.paddle.program import parameters, parsing
 
     text, _, weights = data.partition(PARAMETERS_FOLLOW)
     source = files.in_memory(text, weights)
-    parameters.check_parameters(program.parse(text, source.origin).parameters, source)
+    parameters.read_parameters(parsing.parse(text, source.origin), source)
 
 
 def paddle_seeds():

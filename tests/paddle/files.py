@@ -29,3 +29,13 @@ def assert_is_the_dense_model(config):
     with np.load(PDMODELS / "results.npz") as paddles:
         expected = paddles["dense run 0 output 0"]
     np.testing.assert_allclose(run(inference.create_predictor(config), DENSE_INPUT), expected, atol=1e-6)
+
+
+def assert_same_results(found_file, wanted_file):
+    with np.load(found_file) as found, np.load(wanted_file) as wanted:
+        assert list(found) == list(wanted)
+        for name, values in wanted.items():
+            if values.dtype.kind == "U":
+                assert found[name].tolist() == values.tolist(), name
+            else:
+                np.testing.assert_allclose(found[name], values, rtol=0, atol=1e-4, err_msg=name, strict=True)

@@ -39,6 +39,18 @@ def paddle():
     return peer_python("paddle", requirements, without_dependencies=_CLIENTS)
 
 
+def paddle_2():
+    """The last Paddle that exports .pdmodel programs and has every sequence operator."""
+    return peer_python("paddle2", ["paddlepaddle==2.6.2", "setuptools", "numpy<2"])
+
+
+def toolkits():
+    """The folder of the packages that define PaddlePaddle's architectures. Either Paddle can import them."""
+    packages = ["paddleclas==2.6.0", "paddledet==2.6.0", "paddlenlp==2.8.1", "paddleseg==2.8.0"]
+    python = peer_python("paddle-toolkits", ["packaging", "pyyaml", "six"], without_dependencies=packages)
+    return next(python.parents[1].glob("lib/*/site-packages"))
+
+
 def paddlex():
     """PaddleX and what tensorbind needs, with no Paddle. It insists on the OpenCV that needs libGL."""
     return peer_python("paddlex", [*_OURS, "paddlex[ocr-core]==3.7.2"], without_dependencies=[_CONVERTER])

@@ -32,14 +32,11 @@ def test_the_cache_goes_by_content(empty_cache, exported):
     assert inference.convert(exported).model != first.model
 
 
-def test_a_stored_entry_of_this_format_loads_with_no_converter(empty_cache, no_converter):
-    shutil.copytree(FIXTURES / "cache", empty_cache / "paddle")
-    assert_is_the_dense_model(config_of("dense"))
-
-
-def test_an_entry_of_version_1_is_not_trusted(empty_cache):
-    shutil.copytree(FIXTURES / "cache_version_1", empty_cache / "paddle")
+@pytest.mark.parametrize("release", ["cache", "cache_version_1"])
+def test_what_an_earlier_release_cached_is_made_again_with_no_converter(empty_cache, no_converter, release):
+    shutil.copytree(FIXTURES / release, empty_cache / "paddle")
     assert not inference.convert(PDMODELS, "dense").cached
+    assert_is_the_dense_model(config_of("dense"))
 
 
 @pytest.mark.parametrize(
@@ -52,7 +49,7 @@ def test_an_entry_of_version_1_is_not_trusted(empty_cache):
     ids=["altered model", "deleted model", "garbled record"],
 )
 def test_a_damaged_entry_is_rebuilt(empty_cache, pattern, damage):
-    damage(next(shutil.copytree(FIXTURES / "cache", empty_cache / "paddle").glob(pattern)))
+    damage(next(inference.convert(PDMODELS, "dense").model.parent.glob(pattern)))
     assert_is_the_dense_model(config_of("dense"))
     assert inference.convert(PDMODELS, "dense").cached
 
@@ -68,8 +65,9 @@ def test_a_cache_that_cannot_be_written_warns_and_still_runs(empty_cache):
 
 def test_set_optim_cache_dir_moves_the_cache(empty_cache, no_converter, tmp_path):
     config = config_of("dense")
-    config.set_optim_cache_dir(shutil.copytree(FIXTURES / "cache", tmp_path / "elsewhere"))
+    config.set_optim_cache_dir(tmp_path / "elsewhere")
     assert_is_the_dense_model(config)
+    assert any((tmp_path / "elsewhere").glob("*.onnx"))
     assert not empty_cache.exists()
 
 
@@ -82,18 +80,18 @@ def test_processes_that_convert_at_once_all_succeed(empty_cache):
     assert_is_the_dense_model(config_of("dense"))
 
 
-def test_the_command_writes_a_file_and_names_fixed_sizes(cache, tmp_path):
+def test_the_command_writes_a_file(cache, tmp_path):
     done = subprocess.run(
         [*COMMAND, PDMODELS, "pooled", "-o", tmp_path / "out.onnx"], capture_output=True, text=True
     )
-    assert "x must have shape [-1, 3, 10, 10]" in done.stdout
+    assert "Forms outside the table: none" in done.stdout
     assert inference.create_predictor(inference.Config(tmp_path / "out.onnx")).get_input_names() == ["x"]
 
 
 def test_a_missing_json_converter_gives_the_commands_and_installs_nothing(empty_cache, monkeypatch):
     monkeypatch.delenv("TENSORBIND_PADDLE2ONNX2_PYTHON", raising=False)
     with pytest.raises(MissingDependencyError) as caught:
-        inference.convert(JSON_MODELS, "dense")
+        inference.convert(JSON_MODELS, "unconvertible")
     create, install = (shlex.split(line) for line in str(caught.value).splitlines()[1:3])
     folder = empty_cache / "paddle2onnx-2"
     assert create == [sys.executable, "-m", "venv", str(folder)]
@@ -109,7 +107,7 @@ def test_a_python_with_no_converter_wheels_is_told_to_use_an_older_one(empty_cac
 
 def test_a_wrong_choice_of_python_is_named(empty_cache, no_converter):
     with pytest.raises(MissingDependencyError, match=r"unset TENSORBIND_PADDLE2ONNX1_PYTHON, as .*no-python"):
-        inference.convert(PDMODELS, "dense")
+        inference.convert(PDMODELS, "unconvertible")
 
 
 def from_buffers():
@@ -119,17 +117,8 @@ def from_buffers():
     return config
 
 
-def test_a_model_from_memory_never_reaches_the_disk(empty_cache, monkeypatch):
-    run, left = converter._run, []
-
-    def watched(chosen, arguments, folder, *rest):
-        log = run(chosen, arguments, folder, *rest)
-        left.extend(path.is_symlink() and "memfd:" in os.path.realpath(path) for path in folder.rglob("*"))
-        return log
-
-    monkeypatch.setattr(converter, "_run", watched)
+def test_a_model_from_memory_never_reaches_the_disk(empty_cache):
     assert_is_the_dense_model(from_buffers())
-    assert set(left) == {True}
     assert not empty_cache.exists()
 
 
@@ -141,8 +130,8 @@ def test_a_model_from_memory_is_kept_privately_where_that_is_asked(tmp_path):
 
 
 def test_a_model_from_memory_uses_an_entry_that_is_there(empty_cache, no_converter):
-    shutil.copytree(FIXTURES / "cache", empty_cache / "paddle")
-    assert_is_the_dense_model(from_buffers())
+    entry = inference.convert(PDMODELS, "dense").model
+    assert from_buffers().to_tensorbind_config().model == entry
 
 
 def test_the_output_is_no_other_name_of_the_models_files(exported, tmp_path):

@@ -84,8 +84,8 @@ def test_switching_optimisation_off_leaves_the_graph_alone():
     config.switch_ir_optim(False)
     plain = config.to_tensorbind_config()
     assert (optimized.optimization, plain.optimization) == ("all", "basic")
-    assert b"ConvTranspose" in plain.model.read_bytes()
-    assert b"DepthToSpace" in optimized.model.read_bytes()
+    assert "unfold_transposed_convolutions" in tb.create_predictor(optimized).applied_passes().applied
+    assert not tb.create_predictor(plain).applied_passes().applied
 
 
 def test_images_go_one_at_a_time_only_on_a_few_cpu_cores(mock, monkeypatch):

@@ -11,7 +11,7 @@ import pytest
 
 from tensorbind import paddle as inference
 from tests.paddle import peers
-from tests.paddle.files import FIXTURES, JSON_MODELS, PDMODELS, PROGRAMS
+from tests.paddle.files import FIXTURES, JSON_MODELS, PDMODELS, PROGRAMS, assert_same_results
 
 PADDLES = json.loads((FIXTURES / "edges.json").read_text())
 RECTIFIED = PADDLES["copy_without_reshape"]["gives"]
@@ -78,89 +78,21 @@ def test_each_edge_is_as_in_paddle_or_a_known_difference(edges, row):
         assert agrees(found.get("gives", found), wanted["gives"]), found
 
 
-def assert_same_results(found_file, wanted_file):
-    with np.load(found_file) as found, np.load(wanted_file) as wanted:
-        assert list(found) == list(wanted)
-        for name, values in wanted.items():
-            if values.dtype.kind == "U":
-                assert found[name].tolist() == values.tolist(), name
-            else:
-                np.testing.assert_allclose(found[name], values, rtol=0, atol=1e-4, err_msg=name, strict=True)
+@pytest.mark.parametrize("folder", [PDMODELS, JSON_MODELS], ids=["pdmodel", "json"])
+def test_programs_give_paddles_names_and_results(launch, tmp_path, folder):
+    launch(PROGRAMS / "models.py", folder, tmp_path / "ours.npz")
+    assert_same_results(tmp_path / "ours.npz", folder / "results.npz")
 
 
-def test_pdmodel_programs_give_paddles_names_and_results(launch, tmp_path):
-    launch(PROGRAMS / "models.py", PDMODELS, tmp_path / "ours.npz")
-    assert_same_results(tmp_path / "ours.npz", PDMODELS / "results.npz")
-
-
-@pytest.fixture(scope="module")
-def json_python():
-    """Made before `cache` moves the cache folder, so that it is kept between sessions."""
-    return peers.json_converter()
-
-
-@pytest.fixture
-def json_converter(monkeypatch, json_python, cache):
-    """The converter's environment, where the error for a missing one says to put it."""
-    monkeypatch.delenv("TENSORBIND_PADDLE2ONNX2_PYTHON", raising=False)
-    if not (cache / "paddle2onnx-2").exists():
-        (cache / "paddle2onnx-2").symlink_to(json_python.parents[1])
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(900)
-def test_json_programs_give_paddles_names_and_results(json_converter, launch, tmp_path):
-    launch(PROGRAMS / "models.py", JSON_MODELS, tmp_path / "ours.npz")
-    assert_same_results(tmp_path / "ours.npz", JSON_MODELS / "results.npz")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("model", "operator"), [("unconvertible", "lgamma"), ("adaptive", "pool2d")])
-def test_the_unconvertible_operator_of_a_json_program_is_named(json_converter, model, operator):
-    with pytest.raises(RuntimeError, match=rf"cannot convert its operator {operator}\."):
-        inference.convert(JSON_MODELS, model)
-
-
-def assert_converts_as_paddle_computes(folder, form):
+@pytest.mark.parametrize("kind", ["pdmodel", "json"])
+@pytest.mark.parametrize("form", sorted(path.stem for path in (FIXTURES / "forms" / "json").glob("*.json")))
+def test_delicate_forms_give_paddles_results(cache, kind, form):
+    folder = FIXTURES / "forms" / kind
     with np.load(folder / "results.npz") as paddles:
         expected = [values for name, values in paddles.items() if name.startswith(f"{form} ")]
         found = inference.create_predictor(inference.Config(folder, form)).run([paddles["x"]])
     for ours, theirs in zip(found, expected, strict=True):
         np.testing.assert_allclose(ours.copy_to_cpu(), theirs, rtol=0, atol=1e-5, strict=True)
-
-
-RIGHT_FORMS = ["approximate_gelu", "exact_gelu", "halves", "even_average", "even_maximum"]
-
-
-@pytest.mark.parametrize("form", [*RIGHT_FORMS, "softplus"])
-def test_delicate_forms_of_a_pdmodel_give_paddles_results(cache, form):
-    assert_converts_as_paddle_computes(FIXTURES / "forms" / "pdmodel", form)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("form", RIGHT_FORMS)
-def test_delicate_forms_of_a_json_program_give_paddles_results(json_converter, form):
-    assert_converts_as_paddle_computes(FIXTURES / "forms" / "json", form)
-
-
-@pytest.mark.parametrize("kind", ["pdmodel", "json"])
-@pytest.mark.parametrize(
-    ("form", "message"),
-    [
-        ("uneven_average", r"pool2d\..* from \[8, 8\] to \[3, 3\]"),
-        ("uneven_maximum", r"max_pool2d_with_index\..* from \[8, 8\] to \[3, 3\]"),
-        ("uneven_volume", r"pool3d\..* from \[2, 8, 8\] to \[1, 3, 3\]"),
-        ("widening", r"pool2d\..* from \[8, 8\] to \[1, 40\]"),
-        ("channels_last", r"pool2d\..* data_format=NHWC"),
-        ("softplus_beta", r"softplus\..* beta=2 "),
-        ("softplus_threshold", r"softplus\..* threshold=1\."),
-        ("mixed_gelu", r"gelu\..* also has an exact gelu"),
-    ],
-)
-def test_a_form_that_would_convert_wrongly_is_refused_by_name(empty_cache, kind, form, message):
-    with pytest.raises(RuntimeError, match=f"cannot convert its operator {message}"):
-        inference.create_predictor(inference.Config(FIXTURES / "forms" / kind, form))
-    assert not empty_cache.exists()
 
 
 @pytest.mark.slow

@@ -7,11 +7,11 @@ import pytest
 from tensorbind import paddle as inference
 from tensorbind.errors import TensorbindError
 from tensorbind.paddle import Config
-from tensorbind.paddle.conversion import faults
 from tensorbind.paddle.conversion.files import locate
-from tensorbind.paddle.conversion.program import parse
-from tensorbind.paddle.conversion.schema import ProgramMessage
+from tensorbind.paddle.program.parsing import parse
+from tensorbind.paddle.program.schema import ProgramMessage
 from tests.paddle.files import JSON_MODELS, PDMODELS, assert_is_the_dense_model, config_of, run
+from tests.paddle.handmade import chain
 
 pytestmark = pytest.mark.usefixtures("cache")
 
@@ -154,7 +154,7 @@ def test_a_pdmodel_whose_length_looks_like_a_brace_is_not_taken_for_json():
     padding.name += "p" * (0x6F + ord("{") * 128 - program.blocks[0].ByteSize())
     data = program.SerializeToString()
     assert data.startswith(b"\n\xef{")
-    assert parse(data, "padded").inputs == ["x"]
+    assert list(parse(data, "padded").inputs) == ["x"]
 
 
 def test_a_file_over_the_limit_is_refused_unread(exported):
@@ -172,20 +172,17 @@ def test_an_operator_that_cannot_be_converted_is_named():
     refusal(config_of("unconvertible"), "cannot convert its operator lgamma")
 
 
-def test_adaptive_pooling_over_free_sizes_is_named():
-    refusal(config_of("adaptive"), r"operator pool2d\..* from \[-1, -1\] to \[2, 2\]")
-
-
-def test_a_conversion_that_does_not_load_is_refused_and_not_kept(empty_cache, monkeypatch):
-    monkeypatch.setattr(faults, "refuse_wrong_forms", lambda program, origin: None)
-    refusal(config_of("adaptive"), "the result does not load.*AveragePool")
+def test_a_conversion_that_does_not_load_is_refused_and_not_kept(empty_cache, tmp_path):
+    path = chain(tmp_path, ("transpose2", {"axis": [2, 0, 1]}))
+    refusal(Config(path), "the result does not load.*Transpose")
     assert not empty_cache.exists()
 
 
-def test_sizes_that_the_converter_built_in_stay_fixed():
-    assert inference.convert(PDMODELS, "pooled").fixed_sizes == {"x": [-1, 3, 10, 10]}
-    with pytest.raises(ValueError, match="axis 2 has size 10, not 14"):
-        run(inference.create_predictor(config_of("pooled")), np.ones((1, 3, 14, 14), np.float32))
+@pytest.mark.parametrize("name", ["pooled", "adaptive"])
+def test_adaptive_pooling_takes_any_size(name):
+    assert inference.convert(PDMODELS, name).fixed_sizes == {}
+    result = run(inference.create_predictor(config_of(name)), np.ones((2, 3, 14, 9), np.float32))
+    assert result.shape == (2, 4, 2, 2)
 
 
 def test_convert_never_overwrites_its_sources(exported):

@@ -16,8 +16,8 @@ from tensorbind.graph.verification import Load, Sample, mismatch
 Results: TypeAlias = list[dict[str, Any]]
 
 # Sizes for the batch and for the other free axes. Multiples of 32 suit most image models.
-_SIZES = ((2, 64), (1, 96), (2, 48), (1, 48), (1, 224), (2, 2), (1, 1))
-_MOST_ELEMENTS = 1 << 24
+SIZES = ((2, 64), (1, 96), (2, 48), (1, 48), (1, 224), (2, 2), (1, 1))
+MOST_ELEMENTS = 1 << 24
 
 
 def run_all(load: Load, model: onnx.ModelProto, samples: Sequence[Sample]) -> Results:
@@ -32,9 +32,9 @@ def make_samples(load: Load, model: onnx.ModelProto, count: int = 2) -> list[Sam
         return []
     random = np.random.default_rng(0)
     samples: list[Sample] = []
-    for rows, size in _SIZES:
+    for rows, size in SIZES:
         shapes = guess_shapes(specs, {}, size, rows=rows, last_axes=3)
-        if any(math.prod(shape) > _MOST_ELEMENTS for shape in shapes.values()):
+        if any(math.prod(shape) > MOST_ELEMENTS for shape in shapes.values()):
             continue
         sample = {spec.name: random_values(spec, shapes[spec.name], random, low=-1) for spec in specs}
         try:

@@ -110,3 +110,13 @@ def resolve_axes(dims: Sequence[Dim], named: Mapping[str, int], free: Sequence[i
     """Sizes for declared axes. One that is neither fixed nor in `named` takes its size from `free`."""
     pairs = zip(dims, free, strict=True)
     return tuple(dim if isinstance(dim, int) else named.get(dim or "", size) for dim, size in pairs)
+
+
+def offsets_name(name: str, level: int) -> str:
+    """The hidden input or output that holds one level of the LoD of `name`, counted from the outermost."""
+    return f"{name}@lod{level}"
+
+
+def has_hidden_offsets(specs: Iterable[TensorSpec]) -> bool:
+    names = {spec.name for spec in specs}
+    return any(offsets_name(name, 0) in names for name in names)

@@ -10,7 +10,7 @@ from tensorbind.errors import (
     UnknownNameError,
 )
 
-__all__ = ["UnsupportedError"]
+__all__ = ["MismatchError", "UnsupportedError"]
 
 
 class UnsupportedError(ConfigError, NotImplementedError):
@@ -23,6 +23,12 @@ class WrongArgumentError(ConfigError, TypeError):
 
 class ConversionError(ModelError, RuntimeError):
     """A Paddle model is damaged, or cannot be converted to ONNX."""
+
+
+class MismatchError(ConversionError):
+    """The converted model does not give Paddle's results. `operator` is the first at which they part."""
+
+    operator: str | None = None
 
 
 class MissingModelError(ModelNotFoundError, RuntimeError):

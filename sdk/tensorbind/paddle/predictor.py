@@ -49,6 +49,8 @@ class Predictor(native.Predictor):
         A list of `paddle.Tensor` is copied in first, and gives a list of them that the caller owns.
         """
         try:
+            if inputs is None and self._slots.workspace.input_lods:
+                self._guarded(self._renew_lods)
             if isinstance(inputs, list | tuple) and any(map(values.is_paddle_tensor, inputs)):
                 return self._run_paddle_tensors(list(inputs), timeout)
             results = super().run(inputs, timeout=timeout)
@@ -65,6 +67,12 @@ class Predictor(native.Predictor):
 
     register_input_hook = refusal("register_input_hook", _NO_OPERATORS)
     register_output_hook = refusal("register_output_hook", _NO_OPERATORS)
+
+    def _renew_lods(self) -> None:
+        """In Paddle a LoD outlives its data, where a ragged input wants one for each batch."""
+        for slot in self._slots.inputs.values():
+            if slot.spec.ragged and not slot.lod_came_with_data:
+                slot.set_lod(slot.lod)
 
     def _handle(self, name: str, *places: Any) -> Any:
         self._check_open()

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from tensorbind.errors import ConfigError
+from tensorbind.graph.specs import has_hidden_offsets
 from tensorbind.graph.state_plan import StatePlan
 from tensorbind.memory.cuda.stream import Stream
 from tensorbind.predictor.guard import Guard
@@ -63,7 +64,7 @@ class Executor:
                 callers_inputs(plan, session.inputs),
                 [s for s in shown if s.name not in self.fed_back],
             )
-        self._ragged = None
+        self._ragged: Any = None
         if config.ragged is not None:
             # A tenth of the import, which few models need.
             from tensorbind.ragged.step.ragged_step import RaggedStep
@@ -76,6 +77,15 @@ class Executor:
                 run_model=runner.run_on,
                 counts=runner.counts,
             )
+        elif has_hidden_offsets(session.inputs) or has_hidden_offsets(shown):
+            from tensorbind.ragged.step.hidden_offsets import HiddenOffsets
+
+            if config.state:
+                raise ConfigError(
+                    "The model reads or gives a LoD, which state cannot follow. Leave state out."
+                )
+            self._ragged = HiddenOffsets(*self._specs, runner.stream, runner.counts)
+        if self._ragged is not None:
             self._specs = self._ragged.input_specs, self._ragged.output_specs
         found = regrouper_of(session)
         self._unpad = UnpadStep(found, runner) if isinstance(found, Regrouper) else None

@@ -26,8 +26,6 @@ class Pair(nn.Layer):
 
 
 class Pooled(nn.Layer):
-    """The converter turns its pooling into a window that only suits the declared size."""
-
     def __init__(self):
         super().__init__()
         self.convolution = nn.Conv2D(3, 4, 3)
@@ -126,18 +124,24 @@ MODELS = {
     "transformer": (lambda: nn.TransformerEncoderLayer(16, 2, 32), {"x": [2, 5, 16]}),
 }
 
-for name in sys.argv[2:] or MODELS:
-    build, inputs = MODELS[name]
-    paddle.seed(0)
-    with paddle.utils.unique_name.guard():
-        layer = build()
-        for parameter in layer.parameters():
-            parameter.set_value(parameter + paddle.uniform(parameter.shape, min=0, max=0.2))
-        layer.eval()
-        specs = [
-            InputSpec(shape, "int64" if key == "ids" else "float32", key) for key, shape in inputs.items()
-        ]
-        paddle.jit.save(paddle.jit.to_static(layer, specs, full_graph=True), f"{sys.argv[1]}/{name}")
-    Path(sys.argv[1], f"{name}.pdiparams.info").unlink(missing_ok=True)
-    if (program := Path(sys.argv[1], f"{name}.pdmodel")).exists():
-        drop_call_stacks(program)
+
+def main():
+    for name in sys.argv[2:] or MODELS:
+        build, inputs = MODELS[name]
+        paddle.seed(0)
+        with paddle.utils.unique_name.guard():
+            layer = build()
+            for parameter in layer.parameters():
+                parameter.set_value(parameter + paddle.uniform(parameter.shape, min=0, max=0.2))
+            layer.eval()
+            specs = [
+                InputSpec(shape, "int64" if key == "ids" else "float32", key) for key, shape in inputs.items()
+            ]
+            paddle.jit.save(paddle.jit.to_static(layer, specs, full_graph=True), f"{sys.argv[1]}/{name}")
+        Path(sys.argv[1], f"{name}.pdiparams.info").unlink(missing_ok=True)
+        if (program := Path(sys.argv[1], f"{name}.pdmodel")).exists():
+            drop_call_stacks(program)
+
+
+if __name__ == "__main__":
+    main()

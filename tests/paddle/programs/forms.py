@@ -1,4 +1,4 @@
-"""Save operator forms that paddle2onnx gets wrong, and Paddle's results: `python forms.py FOLDER`.
+"""Save operator forms that are easy to get wrong, and Paddle's results: `python forms.py FOLDER`.
 
 Programs that are there already are only run. paddlepaddle 2.6.2 wrote the programs in
 ../fixtures/forms/pdmodel, and 3.3.1 wrote those in ../fixtures/forms/json and both sets of results.

@@ -160,7 +160,7 @@ class Config(ModelCalls, IgnoredCalls, RefusedCalls):
     def to_tensorbind_config(self) -> native.Config:
         """The same as a `tensorbind.Config`. Blocks while the model is converted, unless it is cached."""
         settings = self._settings()
-        model = self._onnx_model(optimize=settings["optimization"] == "all")
+        model = self._onnx_model()
         record = self._record
         if record.gpu or record.profile or record.keep_optimized:
             return native.Config(model, **settings)

@@ -60,7 +60,7 @@ class ModelCalls(Recording):
     def model_from_memory(self) -> bool:
         return self._record.buffers is not None
 
-    def _onnx_model(self, *, optimize: bool) -> Path | bytes:
+    def _onnx_model(self) -> Path | bytes:
         record = self._record
         if record.buffers is not None:
             if files.is_onnx(record.buffers[0]):
@@ -73,7 +73,7 @@ class ModelCalls(Recording):
                 return paths[0]
             source = files.read(*paths)
         folder = Path(record.cache_folder) if record.cache_folder else None
-        return converted(source, optimize=optimize, folder=folder).model
+        return converted(source, folder=folder).model
 
 
 def _leading(buffer: bytes | str, size: int, what: str) -> bytes:

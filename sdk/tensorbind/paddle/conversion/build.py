@@ -1,58 +1,46 @@
-"""The steps from a Paddle model to a checked ONNX model."""
+"""The steps from a Paddle model to an ONNX model."""
 
-import contextlib
-from typing import Any
+from collections.abc import Iterable
 
 import onnx
 
 from tensorbind.errors import ModelError
-from tensorbind.graph.reading import parse_model
-from tensorbind.graph.rewriting import portable_passes
-from tensorbind.graph.sampling import make_samples
-from tensorbind.paddle.conversion import faults, interface
-from tensorbind.paddle.conversion.converter import to_onnx
-from tensorbind.paddle.conversion.files import Source
-from tensorbind.paddle.conversion.parameters import check_parameters
-from tensorbind.paddle.conversion.program import Program, parse
+from tensorbind.paddle.conversion.foreign import ForeignOperators
+from tensorbind.paddle.conversion.interface import relax
 from tensorbind.paddle.errors import ConversionError
+from tensorbind.paddle.lowering.program import Lowered
+from tensorbind.paddle.program.excerpts import Excerpts
+from tensorbind.paddle.program.parameters import read_parameters
+from tensorbind.paddle.program.parsing import parse
+from tensorbind.paddle.program.source import Source
 from tensorbind.runtime.plain import load_on_cpu
-from tensorbind.runtime.rewriting import rewrite_in_memory
 
 
-def build(source: Source, *, optimize: bool) -> tuple[bytes, dict[str, Any]]:
-    """The ONNX file, and the facts that `Conversion` reports. Blocks."""
-    program = parse(source.program, source.origin)
-    check_parameters(program.parameters, source)
-    faults.refuse_wrong_forms(program, source.origin)
-    sized_file, unsized_file = to_onnx(program, source)
-    try:
-        sized = _load(sized_file, program)
-        samples = make_samples(load_on_cpu, sized)
-    except ModelError as error:
-        raise ConversionError(
-            f"paddle2onnx converted {source.origin}, but the result does not load. "
-            f"Export the model again, or run it on Paddle. The cause: {error}"
-        ) from None
-    unsized = None
-    with contextlib.suppress(ModelError):
-        unsized = _load(unsized_file, program)
-    model, fixed_sizes = interface.relax(sized, unsized, samples)
-    applied: dict[str, int] = {}
-    if optimize:
-        with contextlib.suppress(Exception):  # The conversion is good without them.
-            result = rewrite_in_memory(model, portable_passes())
-            model, applied = result.model, result.applied
-    facts = {
-        "inputs": program.inputs,
-        "outputs": program.outputs,
-        "fixed_sizes": fixed_sizes,
-        "rewrites": applied,
-    }
-    return model.SerializeToString(), facts
+class Build:
+    """A model that is converted, and not yet trusted. Making it blocks, and raises ConversionError."""
 
+    def __init__(self, source: Source, *, is_excerpt: bool = False) -> None:
+        self.source, self.is_excerpt = source, is_excerpt
+        self.program = parse(source.program, source.origin)
+        parameters = read_parameters(self.program, source)
+        self.excerpts = Excerpts(self.program, parameters, source)
+        self._foreign = ForeignOperators(self.program, self.excerpts, source.origin)
+        self.lowered = Lowered(self.program, parameters, source.origin, self._foreign)
 
-def _load(data: bytes, program: Program) -> onnx.ModelProto:
-    model = parse_model(data)
-    faults.mend(model, program)
-    interface.restore_names(model, program)
-    return model
+    @property
+    def unverified(self) -> list[str]:
+        """The forms that are not in the table."""
+        return list(dict.fromkeys(map(str, self.lowered.doubts)))
+
+    def model(self, probes: Iterable[str] = ()) -> tuple[onnx.ModelProto, dict[str, list[int]]]:
+        """A model that loads, and the shapes of the inputs that it takes in fewer sizes than Paddle."""
+        try:
+            model, fixed_sizes = relax(self.lowered.model(probes), self._foreign.has_sizes_built_in)
+            load_on_cpu(model.SerializeToString())
+        except (ModelError, onnx.shape_inference.InferenceError) as error:
+            suspects = f" It has the unverified {'; '.join(self.unverified[:5])}." if self.unverified else ""
+            raise ConversionError(
+                f"{self.source.origin} was converted, but the result does not load.{suspects} "
+                f"Export the model again, or run it on Paddle. The cause: {error}"
+            ) from None
+        return model, fixed_sizes

@@ -2,30 +2,15 @@
 
 import os
 import stat
-from dataclasses import dataclass
 from pathlib import Path
 
 from tensorbind.paddle.errors import ConversionError, MissingModelError
+from tensorbind.paddle.program.source import Source
 
 MOST_BYTES = 2**31 - 2**24  # Protobuf stops at 2 GiB, and the graph needs room too.
 
 SUFFIXES = (".json", ".pdmodel", ".onnx")
 _USUAL_STEMS = ("inference", "model")
-
-
-@dataclass(frozen=True)
-class Source:
-    """A Paddle program and its parameters, in memory. The origins are what messages call them.
-
-    `parameters` is None if their file is absent, which suits a program that has none.
-    """
-
-    program: bytes
-    parameters: bytes | None
-    origin: str
-    parameters_origin: str
-    may_reach_disk: bool = True
-    """False for a model that was given in memory, since it may have been decrypted."""
 
 
 def locate(model: str | os.PathLike[str], second: str | os.PathLike[str] = "") -> tuple[Path, Path]:
@@ -74,12 +59,15 @@ def read(program: Path, parameters: Path) -> Source:
         weights: bytes | None = b"".join(map(_read, paths))
     else:
         weights = _read(parameters) if os.path.exists(parameters) else None  # noqa: PTH110
-    return Source(text, weights, str(program), str(parameters))
+    named = (program,) if weights is None else (program, parameters)
+    return Source(
+        text, weights, str(program), str(parameters), paths=tuple(str(path.absolute()) for path in named)
+    )
 
 
 def parameter_files(text: bytes, program: Path, folder: Path) -> list[Path]:
     """The files of a program that keeps each parameter in its own."""
-    from tensorbind.paddle.conversion.program import parse
+    from tensorbind.paddle.program.parsing import parse
 
     return [folder / name for name in sorted(parse(text, str(program)).parameters)]
 

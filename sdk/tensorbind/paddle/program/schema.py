@@ -9,8 +9,8 @@ _MESSAGES = {
     "Program": [("blocks", 1, "*Block")],
     "Block": [("variables", 3, "*Variable"), ("operators", 4, "*Operator")],
     "Variable": [("name", 1, "string"), ("type", 2, "VariableType"), ("persistable", 3, "bool")],
-    "VariableType": [("kind", 1, "int32"), ("dense", 3, "Dense")],
-    "Dense": [("tensor", 1, "Tensor")],
+    "VariableType": [("kind", 1, "int32"), ("dense", 3, "Dense"), ("array", 4, "Dense")],
+    "Dense": [("tensor", 1, "Tensor"), ("lod_levels", 2, "int32")],
     "Tensor": [("element", 1, "int32"), ("sizes", 2, "*int64")],
     "Operator": [
         ("inputs", 1, "*Slot"),
@@ -18,36 +18,54 @@ _MESSAGES = {
         ("type", 3, "string"),
         ("attributes", 4, "*Attribute"),
     ],
-    "Slot": [("values", 2, "*string")],
+    "Slot": [("name", 1, "string"), ("values", 2, "*string")],
     "Attribute": [
         ("name", 1, "string"),
+        ("kind", 2, "int32"),
         ("integer", 3, "int32"),
         ("real", 4, "float"),
         ("text", 5, "bytes"),
         ("integers", 6, "*int32"),
+        ("reals", 7, "*float"),
+        ("texts", 8, "*bytes"),
         ("flag", 10, "bool"),
+        ("flags", 11, "*bool"),
+        ("block", 12, "int32"),
+        ("long", 13, "int64"),
+        ("blocks", 14, "*int32"),
         ("longs", 15, "*int64"),
+        ("doubles", 16, "*double"),
+        ("variable", 17, "string"),
+        ("variables", 18, "*string"),
         ("double", 19, "double"),
+        ("scalar", 20, "Scalar"),
+        ("scalars", 21, "*Scalar"),
     ],
+    "Scalar": [("kind", 1, "int32"), ("flag", 2, "bool"), ("long", 3, "int64"), ("double", 4, "double")],
 }
 
-DENSE_TENSOR = 7
-# Each element type by its number: its name, its name in a .json program, and its bytes.
+# The field that holds an attribute's value, by the attribute's kind.
+ATTRIBUTE_FIELDS = (
+    *("integer", "real", "text", "integers", "reals", "texts", "flag", "flags", "block", "long", "blocks"),
+    *("longs", "doubles", "variable", "variables", "double", "scalar", "scalars"),
+)
+DENSE_TENSOR, FEEDS, FETCHES, TENSOR_ARRAY = 7, 9, 10, 13
+# Each element type by its number: its name, and its name in a .json program.
 ELEMENTS = {
-    0: ("bool", "0.t_bool", 1),
-    1: ("int16", "0.t_i16", 2),
-    2: ("int32", "0.t_i32", 4),
-    3: ("int64", "0.t_i64", 8),
-    4: ("float16", "0.t_f16", 2),
-    5: ("float32", "0.t_f32", 4),
-    6: ("float64", "0.t_f64", 8),
-    20: ("uint8", "0.t_ui8", 1),
-    21: ("int8", "0.t_i8", 1),
-    22: ("bfloat16", "0.t_bf16", 2),
-    23: ("complex64", "0.t_c64", 8),
-    24: ("complex128", "0.t_c128", 16),
+    0: ("bool", "0.t_bool"),
+    1: ("int16", "0.t_i16"),
+    2: ("int32", "0.t_i32"),
+    3: ("int64", "0.t_i64"),
+    4: ("float16", "0.t_f16"),
+    5: ("float32", "0.t_f32"),
+    6: ("float64", "0.t_f64"),
+    20: ("uint8", "0.t_ui8"),
+    21: ("int8", "0.t_i8"),
+    22: ("bfloat16", "0.t_bf16"),
+    23: ("complex64", "0.t_c64"),
+    24: ("complex128", "0.t_c128"),
 }
-_NAMES = {key: name for number, (name, in_json, _) in ELEMENTS.items() for key in (number, in_json)}
+_NAMES = {key: name for number, (name, in_json) in ELEMENTS.items() for key in (number, in_json)}
 
 
 def element_name(spelling: int | str) -> str:

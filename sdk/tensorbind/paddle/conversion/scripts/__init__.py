@@ -1,0 +1,1 @@
+"""Scripts for other interpreters. They import nothing of tensorbind."""

@@ -1,0 +1,1 @@
+"""The table of the operator forms that have been compared with Paddle."""

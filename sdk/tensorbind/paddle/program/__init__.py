@@ -1,0 +1,1 @@
+"""Reads and edits Paddle's programs, in either of their formats."""

@@ -1,0 +1,81 @@
+"""Models that read a LoD."""
+
+import numpy as np
+import pytest
+
+import tensorbind as tb
+from tensorbind import paddle as inference
+from tests.paddle import peers
+from tests.paddle.files import FIXTURES, PROGRAMS, assert_same_results
+
+pytestmark = pytest.mark.usefixtures("cache")
+
+MODELS = FIXTURES / "sequences"
+IDS = np.arange(1, 10).reshape(9, 1)
+
+
+def classify(predictor, lod, ids=IDS):
+    handle = predictor.get_input_handle("ids")
+    handle.copy_from_cpu(ids)
+    if lod is not None:
+        handle.set_lod(lod)
+    predictor.run()
+    return predictor.get_output_handle(predictor.get_output_names()[0])
+
+
+def load(name):
+    return inference.create_predictor(inference.Config(MODELS, name))
+
+
+def test_they_give_paddles_names_results_and_lods(launch, tmp_path):
+    launch(PROGRAMS / "sequences.py", MODELS, tmp_path / "ours.npz")
+    assert_same_results(tmp_path / "ours.npz", MODELS / "results.npz")
+
+
+@pytest.mark.slow
+def test_paddle_2_still_gives_the_recorded_results(tmp_path):
+    peers.run(peers.paddle_2(), PROGRAMS / "sequences.py", MODELS, tmp_path / "live.npz")
+    assert_same_results(tmp_path / "live.npz", MODELS / "results.npz")
+
+
+@pytest.mark.parametrize(
+    ("name", "lod", "message"),
+    [
+        ("text_cnn", None, "'ids'.*set_lod"),
+        ("text_cnn", [], "'ids'.*set_lod"),
+        ("text_cnn", [[0, 2], [0, 4, 9]], r"'ids' takes a LoD of 1 level\(s\), but .* has 2"),
+        ("documents", [[0, 4, 9]], r"'ids' takes a LoD of 2 level\(s\), but .* has 1"),
+        ("text_cnn", [[0, 4, 8]], "'ids'"),
+    ],
+)
+def test_a_missing_or_wrong_lod_names_the_input_and_loses_nothing(name, lod, message):
+    predictor = load(name)
+    with pytest.raises(ValueError, match=message):
+        classify(predictor, lod)
+    right = [[0, 1, 2], [0, 4, 9]] if name == "documents" else [[0, 4, 9]]
+    assert classify(predictor, right).shape()[0] == 2
+
+
+def test_a_batch_of_only_empty_sequences_gives_what_each_gives_among_others():
+    predictor = load("text_cnn")
+    among_others = classify(predictor, [[0, 0, 9]]).copy_to_cpu()[0]
+    np.testing.assert_allclose(
+        classify(predictor, [[0, 0, 0]], IDS[:0]).copy_to_cpu(), [among_others] * 2, atol=1e-6
+    )
+
+
+def test_clones_keep_their_own_lods():
+    first = load("tagger")
+    second = first.clone()
+    tags = classify(first, [[0, 4, 9]])
+    assert (classify(second, [[0, 1, 2, 9]]).lod(), tags.lod()) == ([[0, 1, 2, 9]], [[0, 4, 9]])
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_written_file_keeps_its_offsets_hidden(tmp_path, device):
+    path = inference.convert(MODELS, "documents", output=tmp_path / "out.onnx").model
+    predictor, lod = tb.create_predictor(tb.Config(path, device=device)), [[0, 1, 3], [0, 4, 4, 9]]
+    assert predictor.get_input_names() == ["ids"]
+    found, expected = classify(predictor, lod), classify(load("documents"), lod)
+    assert found.lod() == [[0, 1, 3]]
+    np.testing.assert_allclose(found.copy_to_cpu(), expected.copy_to_cpu(), atol=1e-6)

@@ -1,0 +1,47 @@
+"""Every case of the table of verified forms runs on Paddle and on tensorbind."""
+
+import pytest
+
+from tensorbind.paddle.forms.signatures import JSON, PDMODEL, entries, signatures
+from tensorbind.paddle.forms.table import cases
+from tensorbind.paddle.lowering.program import LOWERINGS
+from tests.paddle import page
+from tests.paddle.table import faults, trials
+
+ROWS = [(suffix, key) for suffix in (PDMODEL, JSON) for key in signatures() if any(cases(key, suffix))]
+
+
+@pytest.fixture(scope="module")
+def on_paddle(request, tmp_path_factory):
+    """Paddle is slow to start, so it runs the cases of all the chosen tests at once."""
+    items = (
+        item for item in request.session.items if item.originalname == "test_each_case_gives_paddles_results"
+    )
+    rows, made = [(item.callspec.params["suffix"], item.callspec.params["key"]) for item in items], {}
+    for suffix in dict(rows):
+        chosen = [(key, list(cases(key, suffix))) for each, key in rows if each == suffix]
+        made |= {
+            (suffix, each.key): each for each in trials(chosen, suffix, tmp_path_factory.mktemp("cases"))
+        }
+    return made
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(("suffix", "key"), ROWS)
+def test_each_case_gives_paddles_results(on_paddle, suffix, key):
+    assert faults(on_paddle[suffix, key]) == []
+
+
+def test_each_operator_has_a_signature_a_lowering_and_cases():
+    assert set(signatures()) == set(LOWERINGS) == {key for _, key in ROWS}
+
+
+def test_the_rows_name_only_arguments_that_exist():
+    for keys, text in entries("table.txt"):
+        named = {word.partition("=")[0] for word in text.split() if "=" in word}
+        assert named <= {name for key in keys for name in signatures()[key].arguments}, keys
+
+
+def test_the_compatibility_page_shows_the_table():
+    assert page.PATH.read_text("utf-8") == page.text(), "Run: python -m tests.paddle.page"
