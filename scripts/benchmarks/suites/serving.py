@@ -9,7 +9,8 @@ both protocols.
 
 MiniLM gets one sentence in each request from wrk on 32 connections, and answers with every token's vector.
 It is compared with one ragged predictor in this process that is given the same 256 sentences, those
-of the ragged suite, at once. Both sides work for six seconds in each round.
+of the ragged suite, at once. The server has its default of one instance with all the cores, and then one
+instance for each core. Each side works for six seconds in each round.
 """
 
 import json
@@ -37,6 +38,7 @@ from tests.serving.processes import ServerProcess
 CONNECTIONS = 16
 SECONDS = 2
 SENTENCES = 256
+SERVED, DIVIDED = "tensorbind served", "tensorbind, divided"
 
 
 def run(report: Report) -> None:
@@ -105,7 +107,7 @@ def _compare(report: Report, work: str, loads: Mapping[str, Callable[[], Reading
         report.add(f"{work}, served", measure, ours / theirs, unit=unit, readings=values, **goal)
 
     add("best throughput over the best peer's", "per_second", "requests/s", max, at_least=target)
-    add("gRPC throughput over the best peer's", "per_second", "requests/s", max, "gRPC")
+    add("gRPC throughput over the best peer's", "per_second", "requests/s", max, "gRPC", at_least=1.5)
     add("best p50 over the best peer's", "p50_ms", "ms", min)
     add("best p99 over the best peer's", "p99_ms", "ms", min)
 
@@ -128,22 +130,27 @@ def _minilm(report: Report) -> None:
         offline()
         expected = predictor.get_output_handle("last_hidden_state").to_sequences()[0].ravel()
         config.to_file(Path(folder, "minilm.toml"))
-        with ServerProcess(Path(folder, "minilm.toml")) as server:
-            answer = clients.call(server, path, *clients.binary_request("input_ids", sentences[0]))
-            np.testing.assert_allclose(clients.binary_part(answer)[: expected.size], expected, atol=1e-4)
-            served = partial(load.over_http, server.http_address(), requests, 32, 3 * SECONDS)
-            readings = load.in_turns({"tensorbind served": served, "offline": offline})
-    rates = {name: reading.per_second for name, reading in readings.items()}
-    work, ours = "MiniLM, one sentence a request", readings["tensorbind served"]
-    ratio = ours.per_second / rates["offline"]
-    report.add(
-        work,
-        "throughput over the offline ragged run's",
-        ratio,
-        at_least=0.85,
-        unit="sentences/s",
-        readings=rates,
-    )
+        with (
+            ServerProcess(Path(folder, "minilm.toml")) as server,
+            ServerProcess(Path(folder, "minilm.toml"), "--instances", predictor.threads()) as divided,
+        ):
+            loads = {"offline": offline}
+            for name, each in (SERVED, server), (DIVIDED, divided):
+                answer = clients.call(each, path, *clients.binary_request("input_ids", sentences[0]))
+                np.testing.assert_allclose(clients.binary_part(answer)[: expected.size], expected, atol=1e-4)
+                loads[name] = partial(load.over_http, each.http_address(), requests, 32, 3 * SECONDS)
+            readings = load.in_turns(loads)
+    work, ours = "MiniLM, one sentence a request", readings[SERVED]
+    for name, detail in (SERVED, ""), (DIVIDED, ", an instance for each core"):
+        rates = {each: readings[each].per_second for each in (name, "offline")}
+        report.add(
+            work + detail,
+            "throughput over the offline ragged run's",
+            rates[name] / rates["offline"],
+            at_least=0.85,
+            unit="sentences/s",
+            readings=rates,
+        )
     report.add(
         work,
         "p99 over p50",
