@@ -1,7 +1,7 @@
 """Export every layer of `paddle.nn` with its default arguments, as one model: `python layers.py FOLDER`.
 
-FOLDER/layers.npz holds inputs of two batch sizes, and the results of the layers themselves. Paddle's predictor
-cannot be asked: it fails on the export of RReLU, and never leaves the loop of BiRNN.
+FOLDER/layers.npz holds inputs of two batch sizes, and the results of the layers themselves. Paddle's
+predictor cannot be asked: it fails on the export of RReLU, and never leaves the loop of BiRNN.
 """
 
 import inspect
