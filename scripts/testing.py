@@ -50,4 +50,6 @@ def _on_the_mock(arguments: list[str]) -> list[int]:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    with tempfile.TemporaryDirectory() as exports:  # Every back end's run uses the same files.
+        os.environ.setdefault("TENSORBIND_TEST_DECODERS", exports)
+        sys.exit(main(sys.argv[1:]))

@@ -2,7 +2,9 @@
 
 import atexit
 import os
+from _thread import start_new_thread
 from collections.abc import Callable
+from queue import SimpleQueue
 from threading import Thread, get_ident
 
 
@@ -51,11 +53,21 @@ def start_daemon(name: str, target: Callable[[], None]) -> Thread:
     If this is interrupted the thread may run all the same, so it must tolerate a twin.
     """
     thread = Thread(target=target, name=name, daemon=True)
-    try:
-        thread.start()
-    except RuntimeError as error:
-        # An interrupt while `start` waits can come out as an error about a lock.
-        raise error.__context__ if error.__context__ and "unlocked" in str(error) else error from None
+    outcome: SimpleQueue[BaseException | None] = SimpleQueue()
+
+    def start() -> None:
+        try:
+            thread.start()
+        except BaseException as error:
+            outcome.put(error)
+        else:
+            outcome.put(None)
+
+    # An interrupt inside `Thread.start` can leave a lock of `threading` held, and then no thread ever starts
+    # again. So a bare thread, which gets no signals, calls it.
+    start_new_thread(start, ())
+    if error := outcome.get():
+        raise error
     return thread
 
 

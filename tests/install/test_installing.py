@@ -1,21 +1,26 @@
 import json
+import os
 import sys
 import tomllib
 import zipfile
+from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
 
 from tests.docs.pages import ROOT
+from tests.support import decoders
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 TEST_TOOLS = ["pytest>=8", "pytest-timeout>=2.3", "hypothesis>=6.100", "filelock>=3.13", "psutil>=6"]
-CORE_TESTS = ["tests/predictor", "tests/state", "tests/config", "tests/pool"]
+CORE_TESTS = ["tests/predictor", "tests/state/test_state.py", "tests/config", "tests/pool"]
 
 
-def run_core_tests(installed, source, *options):
-    installed.run("python", "-m", "pytest", "-q", "--tb=short", *options, *CORE_TESTS, cwd=source)
+def run_core_tests(installed, source, *options, **variables):
+    installed.run(
+        "python", "-m", "pytest", "-q", "--tb=short", *options, *CORE_TESTS, cwd=source, **variables
+    )
 
 
 def assert_the_demo_runs(installed):
@@ -54,7 +59,7 @@ def test_the_core_tests_pass_on_each_newer_python(environment, wheel, source, ve
     run_core_tests(installed, source, "--ignore=tests/predictor/test_operator_cases.py")
 
 
-def test_the_core_tests_pass_on_the_oldest_declared_dependencies(environment, wheel, source):
+def test_the_core_tests_pass_on_the_oldest_declared_dependencies(environment, wheel, source, tmp_path):
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     applicable = [item for item in map(Requirement, declared) if not item.marker or item.marker.evaluate()]
     oldest = {item.name: next(s.version for s in item.specifier if s.operator == ">=") for item in applicable}
@@ -63,7 +68,9 @@ def test_the_core_tests_pass_on_the_oldest_declared_dependencies(environment, wh
     runtime = installed.run("python", "-c", "import onnxruntime; print(onnxruntime.__version__)").strip()
     assert runtime == oldest.get("onnxruntime-gpu", oldest.get("onnxruntime"))
     assert_the_demo_runs(installed)
-    run_core_tests(installed, source, "tests/ort")
+    decoders.export_all(folder := Path(os.environ.get("TENSORBIND_TEST_DECODERS") or tmp_path))
+    others = "tests/ort", "tests/state/test_auto.py", "tests/state/test_streams.py"
+    run_core_tests(installed, source, *others, TENSORBIND_TEST_DECODERS=str(folder))
 
 
 def test_pip_installs_from_a_git_url(environment, source):

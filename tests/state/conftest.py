@@ -1,4 +1,6 @@
-from functools import cache
+import os
+from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -7,10 +9,6 @@ from tests.support import decoders
 
 @pytest.fixture(scope="session")
 def exported(tmp_path_factory):
-    """Gives the file of a decoder in `tests.support.decoders`, and exports each only once."""
-
-    @cache
-    def export(name, **options):
-        return decoders.export(name, tmp_path_factory.mktemp("decoder") / "model.onnx", **options)
-
-    return export
+    """Gives the file of a decoder in `tests.support.decoders`."""
+    folder = os.environ.get("TENSORBIND_TEST_DECODERS") or tmp_path_factory.mktemp("decoders")
+    return partial(decoders.export_once, Path(folder))

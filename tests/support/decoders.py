@@ -1,7 +1,14 @@
-"""Stock decoders with seeded weights and a cache, exported with the inputs and outputs that Optimum gives."""
+"""Stock decoders with seeded weights and a cache, exported with the inputs and outputs that Optimum gives.
+
+`python -m tests.support.decoders FOLDER` exports them for a machine that has no PyTorch or transformers.
+"""
 
 import logging
+import sys
 import warnings
+from pathlib import Path
+
+from filelock import FileLock
 
 _SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 64}
 _SMALL |= {"vocab_size": 100, "num_key_value_heads": 2, "initializer_range": 0.2}
@@ -75,3 +82,21 @@ def export(name, path, *, dynamo=False, half=False):
     finally:
         logging.disable(logging.NOTSET)
     return path
+
+
+def export_once(folder, name, **options):
+    path = folder / ", ".join([name, *sorted(options)]) / "model.onnx"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_suffix(".lock")):
+        return path if path.exists() else export(name, path, **options)
+
+
+def export_all(folder):
+    """Those that the default tests use."""
+    for name in DECODERS:
+        export_once(folder, name)
+    export_once(folder, "llama", half=True)
+
+
+if __name__ == "__main__":
+    export_all(Path(sys.argv[1]))
