@@ -49,7 +49,12 @@ STOPS = {"eos_token_id": list(range(20, 26))}
         {"no_repeat_ngram_size": 1},
         {"no_repeat_ngram_size": 2, "suppress_tokens": list(range(3, 100)), "max_new_tokens": 6},
         {"begin_suppress_tokens": list(range(90))},
+        {
+            "suppress_tokens": list(range(4, 100)),
+            "bad_words_ids": [[0], [1, 1], [2, 2], [3, 1, 3, 3], [7, 2]],
+        },
         {"num_beams": 3},
+        {"num_beams": 3, "suppress_tokens": list(range(50, 100)), "renormalize_logits": True},
         STOPS | {"num_beams": 4},
         STOPS | {"num_beams": 4, "early_stopping": True, "length_penalty": 2.0},
         STOPS | {"num_beams": 2, "early_stopping": "never", "repetition_penalty": 1.3},

@@ -20,6 +20,9 @@ def constrained(scores: Scores, settings: Settings, tokens: Sequence[int], new: 
     banned = settings.suppress_tokens + settings.begin_suppress_tokens * (not new)
     if new < settings.min_new_tokens or len(tokens) < settings.min_length:
         banned += settings.stop_tokens
+    for *start, last in settings.bad_words_ids:
+        is_next = list(tokens[len(tokens) - len(start) :]) == start
+        banned += [last] * (is_next and (bool(start) or last not in settings.stop_tokens))
     if (size := settings.no_repeat_ngram_size) and len(tokens) >= size:
         grams = np.lib.stride_tricks.sliding_window_view(np.array(tokens), size)
         banned += grams[(grams[:, :-1] == tokens[len(tokens) - size + 1 :]).all(1), -1].tolist()

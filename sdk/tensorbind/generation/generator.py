@@ -11,12 +11,13 @@ from numpy.typing import ArrayLike
 from tensorbind import ArgumentError, Config, ConfigError, Stream, Streams, UsageError, create_predictor
 from tensorbind.generation import exports
 from tensorbind.generation.choosing import Scores
-from tensorbind.generation.search import Search, answer_encoder, continue_prompt
+from tensorbind.generation.search import Search, answer_encoder, continue_prompt, one_at_a_time
 from tensorbind.generation.settings import Settings
 
 Model: TypeAlias = str | os.PathLike[str] | bytes | Config
 # A search, with any inputs that its steps need beside the tokens.
 _Job: TypeAlias = tuple[Search, dict[str, Any]]
+_DECODERS_OWN = "inputs", "outputs", "state"
 
 
 class Generator:
@@ -36,12 +37,17 @@ class Generator:
     ) -> None:
         if isinstance(model, str | os.PathLike) and Path(model).is_dir():
             model = exports.decoder_in(Path(model))
-        decoder = _config(model, config).replace(state="auto")
+        decoder = (model if isinstance(model, Config) else Config(model)).replace(
+            **config | {"state": "auto"}
+        )
         stated = (
             exports.generation_config_of(decoder.model) if generation_config is None else generation_config
         )
         self._defaults = Settings.from_export(stated)
         self._streams = Streams(decoder.replace(outputs=decoder.outputs or {"logits": "last"}))
+        if not decoder.outputs and len(self._streams.output_specs()[0].shape or ()) < 2:
+            self._streams.close()  # Its logits have no axis of tokens, so that took the last word's.
+            self._streams = Streams(decoder.replace(outputs=["logits"]))
         inputs = self._streams.input_specs()
         encoded = [spec for spec in inputs if spec.name.startswith("encoder") and len(spec.shape or ()) == 3]
         needed = [spec.name for spec in inputs if not spec.optional and spec not in encoded]
@@ -51,13 +57,21 @@ class Generator:
                 f"one takes {needed + [spec.name for spec in encoded]}. Step it with Streams."
             )
         self._ids, self._logits = needed[0], self._streams.output_specs()[0].name
+        self._is_one_at_a_time = any(
+            spec.name == self._ids and (spec.shape or [])[1:] == [1] for spec in inputs
+        )
         self._encoder, self._rank = None, 1
         if encoded:
             self._encoded = encoded[0]
-            shared = {"device": decoder.device, "threads": decoder.threads, "timeout": decoder.timeout}
+            shared: dict[str, Any] = {
+                "device": decoder.device,
+                "threads": decoder.threads,
+                "timeout": decoder.timeout,
+            }
+            shared |= {name: value for name, value in config.items() if name not in _DECODERS_OWN}
             encoder = exports.encoder_beside(decoder.model) if encoder is None else encoder
             self._encoder = create_predictor(
-                encoder if isinstance(encoder, Config) else _config(encoder, shared | config)
+                encoder if isinstance(encoder, Config) else Config(encoder, **shared)
             )
             self._rank = len(self._encoder.input_specs()[0].shape or (1, 1)) - 1
 
@@ -116,6 +130,9 @@ class Generator:
     def _steps(self, jobs: list[_Job]) -> Iterator[None]:
         """Step all the searches together until each has ended. Yields whenever they have chosen."""
         logits: dict[Stream, Scores] | None = None
+        jobs = (
+            [(one_at_a_time(search), others) for search, others in jobs] if self._is_one_at_a_time else jobs
+        )
         while jobs:
             inputs, going = dict[Stream, dict[str, Any]](), []
             for search, others in jobs:
@@ -152,10 +169,12 @@ class Conversation:
         stream, found = self._stream.fork(), list[int]()
         most = min(stream.length(), len(prompt) - 1)
         cached = next((at for at in range(most) if prompt[at] != self._taken[at]), most)
-        if not cached:
-            stream = self._generator._streams.open()
-        elif cached < stream.length():
-            stream.truncate(cached)
+        if cached < stream.length():
+            try:
+                stream.truncate(cached)
+            except UsageError:  # State of a fixed size cannot be rewound.
+                cached = 0
+        stream = stream if cached else self._generator._streams.open()
         self._stream, self._taken = stream, (taken := list(prompt))
         for token in self._generator._tokens(
             (continue_prompt(stream, prompt, cached, chosen, found), {}), found
@@ -163,10 +182,6 @@ class Conversation:
             taken.append(token)
             self.tokens = list(taken) if self._stream is stream else self.tokens
             yield token
-
-
-def _config(model: Model, settings: Mapping[str, Any]) -> Config:
-    return model.replace(**settings) if isinstance(model, Config) else Config(model, **settings)
 
 
 def _depth(value: Any) -> int:

@@ -5,6 +5,7 @@ the searches for several prompts can share every step.
 """
 
 from collections.abc import Generator, Mapping
+from contextlib import suppress
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -54,6 +55,16 @@ def answer_encoder(stream: Stream, settings: Settings, found: list[int]) -> Sear
     yield from continue_prompt(stream, prompt, cached, settings, found)
 
 
+def one_at_a_time(search: Search) -> Search:
+    """The same search, for a decoder that takes only one token in a step."""
+    with suppress(StopIteration):
+        asked = next(search)
+        while True:
+            for tokens in zip(*asked.values(), strict=True):
+                logits = yield {stream: [token] for stream, token in zip(asked, tokens, strict=True)}
+            asked = search.send(logits)
+
+
 def _beam_search(
     root: _Beam, logits: Mapping[Stream, Scores], settings: Settings, most: int, found: list[int]
 ) -> Search:
@@ -62,21 +73,21 @@ def _beam_search(
     ended: list[tuple[float, list[int]]] = []
     for new in range(1, most + 1):
         scores = np.stack(
-            [
-                constrained(log_softmax(logits[b.stream]), settings, b.tokens, new - 1, most) + b.score
-                for b in beams
-            ]
+            [constrained(log_softmax(logits[b.stream]), settings, b.tokens, new - 1, most) for b in beams]
         )
+        if settings.renormalize_logits:
+            scores = np.stack([log_softmax(row) for row in scores])
+        scores += np.array([[beam.score] for beam in beams], scores.dtype)
         # Enough to fill the beams even if each offers every stop token.
-        best, following = (
-            highest(scores.ravel(), width * max(2, 1 + len(settings.stop_tokens))),
-            list[_Beam](),
-        )
+        best = highest(scores.ravel(), width * max(2, 1 + len(settings.stop_tokens)))
+        following: list[_Beam] = []
         for rank, (parent, token) in enumerate(divmod(int(place), scores.shape[1]) for place in best):
             tokens, score = [*beams[parent].tokens, token], float(scores[parent, token])
+            if score == -np.inf:
+                break
             if token in settings.stop_tokens or new == most:
                 ended += [(score / new**penalty, tokens)] * (rank < width)
-            elif len(following) < width and score > -np.inf:
+            elif len(following) < width:
                 following.append(_Beam(beams[parent].stream.fork(), tokens, score))
         for beam in beams if new > 1 else ():
             beam.stream.close()

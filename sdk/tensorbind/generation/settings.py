@@ -11,12 +11,12 @@ Token = NonNegativeInt
 _DEFAULT_NEW_TOKENS = 256
 # Settings of transformers that would change the tokens, each with the value at which it does nothing.
 _UNSUPPORTED = {
-    "bad_words_ids": None,
     "encoder_no_repeat_ngram_size": 0,
     "encoder_repetition_penalty": 1,
     "epsilon_cutoff": 0,
     "eta_cutoff": 0,
     "exponential_decay_length_penalty": None,
+    "force_words_ids": None,
     "guidance_scale": 1,
     "min_p": 0,
     "num_beam_groups": 1,
@@ -24,6 +24,7 @@ _UNSUPPORTED = {
     "return_timestamps": False,
     "sequence_bias": None,
     "stop_strings": None,
+    "top_h": None,
     "typical_p": 1,
 }
 
@@ -46,10 +47,12 @@ class Settings(BaseModel):
     no_repeat_ngram_size: NonNegativeInt = 0
     suppress_tokens: list[Token] = []
     begin_suppress_tokens: list[Token] = []
+    bad_words_ids: list[Annotated[list[Token], Field(min_length=1)]] = []
 
     num_beams: Annotated[int, Field(ge=1, le=256)] = 1
     length_penalty: float = 1
     early_stopping: bool | Literal["never"] = False
+    renormalize_logits: bool = False
 
     decoder_start_token_id: Token | None = None
     forced_decoder_ids: list[tuple[PositiveInt, Token | None]] = []

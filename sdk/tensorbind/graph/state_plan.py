@@ -1,5 +1,6 @@
 """How a model with state is stepped. It is cached with the model, so it does without `onnx`."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
@@ -44,8 +45,8 @@ class StatePlan:
     obstacle: str | None = None
     """Why a row may depend on the others."""
     in_place: bool = False
-    takes_chunks: bool = False
-    """In place: whether a batch may add several tokens to caches that are not empty."""
+    takes_chunks: bool = True
+    """Whether a batch may add several tokens to caches that are not empty."""
     reads_unused: bool = False
     """In place: whether a kernel reads the places beyond a row's length."""
     unread: list[str] = field(default_factory=list)
@@ -58,6 +59,18 @@ class StatePlan:
     def input_for(self, role: Role) -> str | None:
         return next((name for name, each in self.made.items() if each == role), None)
 
+    def positions(self) -> list[str]:
+        """The made inputs that hold the new tokens' places."""
+        return [name for name, role in self.made.items() if role in ("positions", "cache_positions")]
+
     def fed_back(self) -> dict[str, str]:
         """For each output that is state, its input."""
         return {piece.output: piece.input for piece in self.pieces if piece.output}
+
+    def hidden(self, outputs: Collection[str], named: Collection[str] | None) -> set[str]:
+        """The state that results leave out. That of a fixed size stays if `named`, or if there is no more."""
+        state = set(self.fed_back())
+        wanted = named or (outputs if state.issuperset(outputs) else ())
+        return state - {
+            piece.output for piece in self.pieces if piece.kind == "fixed" and piece.output in wanted
+        }

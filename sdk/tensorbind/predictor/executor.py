@@ -60,10 +60,8 @@ class Executor:
         shown = [spec for spec in session.outputs if config.outputs is None or spec.name in config.outputs]
         self._specs = session.inputs, shown
         if plan:
-            self._specs = (
-                callers_inputs(plan, session.inputs),
-                [s for s in shown if s.name not in self.fed_back],
-            )
+            hidden = plan.hidden([spec.name for spec in session.outputs], config.outputs)
+            self._specs = callers_inputs(plan, session.inputs), [s for s in shown if s.name not in hidden]
         self._ragged: Any = None
         if config.ragged is not None:
             # A tenth of the import, which few models need.

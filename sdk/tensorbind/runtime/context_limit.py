@@ -16,8 +16,7 @@ def stated_limit(model: Path | bytes) -> int | None:
             if (file := folder / "config.json").is_file() and file.stat().st_size <= _MOST_BYTES:
                 settings = json.loads(file.read_bytes())
                 limit = settings["max_position_embeddings"]
+                rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
                 # Scaled positions reach further than this number.
-                return (
-                    limit if type(limit) is int and limit > 0 and not settings.get("rope_scaling") else None
-                )
+                return limit if type(limit) is int and limit > 0 and "factor" not in rope else None
     return None

@@ -32,10 +32,10 @@ class Request(NamedTuple):
 class RequestReader:
     def __init__(self, model: RowStepping) -> None:
         self._model, self._plan = model, model.stepper.plan
-        self._state = {*self._plan.fed_back(), *self._plan.fed_back().values()}
+        self._state = {*model.stepper.hidden, *self._plan.fed_back().values()}
         self._slots = {name: slot for name, slot in model.inputs.items() if name not in self._state}
         self._required = [name for name, slot in self._slots.items() if not slot.spec.optional]
-        self._axes = {piece.input: piece.row_axis for piece in self._plan.pieces} | self._plan.row_axes
+        self._axes = model.stepper.row_axes
         self._checked = BoundedDict[Hashable, list[str]](_MOST_FORMS)
         self._main = next(iter(self._plan.row_axes), None)
         objects = [
@@ -53,7 +53,7 @@ class RequestReader:
         return {
             name: axis
             for name, axis in self._axes.items()
-            if axis is not None and (name == self._main or not self.obstacle)
+            if axis is not None and name in self._slots and (name == self._main or not self.obstacle)
         }
 
     def read(self, stream: object, given: Mapping[str, Any], row: Row) -> Request:
@@ -93,19 +93,16 @@ class RequestReader:
             axis = self._axes.get(name)
             if axis is not None and (name == self._main or not self.obstacle) and np.shape(value)[axis] != 1:
                 raise ShapeError(
-                    f"{slot.subject} has shape {list(np.shape(value))}, "
-                    "and a stream has a batch of one on its "
-                    f"axis {axis}. Open a stream for each row."
+                    f"{slot.subject} has shape {list(np.shape(value))}, and a stream has a batch of one on "
+                    f"its axis {axis}. Open a stream for each row."
                 )
         for name in self._required:
             if name not in values:
                 raise NotReadyError(f"Input {name!r} is not given. Each step needs {self._required}.")
         spans = real_tokens(self._model.stepper, values, (row,))
         # An input with no rows is the same for a whole run.
-        form, shared = (
-            _form(values),
-            [] if self.obstacle else sorted(n for n in values if self._axes.get(n) is None),
-        )
+        shared = [] if self.obstacle else sorted(name for name in values if self._axes.get(name) is None)
+        form = _form(values)
         if not self.obstacle and len(form) == len(values):
             self._checked.put(form, shared)
         key = form, spans is None, *[values[name].tobytes() for name in shared]

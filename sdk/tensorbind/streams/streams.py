@@ -191,7 +191,7 @@ class Streams:
             outputs, rows = stepper.step(rows, chosen, self._reader.joined(requests), spans)
             results.update(zip(streams, self._split(outputs, len(group)), strict=True))
         ordered = {stream: results[stream] for stream in inputs}
-        self._rows = dict(zip(places, rows, strict=True))
+        self._rows = dict(zip(places, stepper.store.tidied(rows), strict=True))
         return ordered
 
     def _split(self, outputs: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
@@ -201,7 +201,7 @@ class Streams:
             if count == 1:
                 parts[0][name] = self._model.copy_of(name, value)
                 continue
-            axis, whole = self._plan.row_axes[name], self._model.on_host(value)
+            axis, whole = self._model.stepper.row_axes[name] or 0, self._model.on_host(value)
             by_row = np.expand_dims(np.moveaxis(whole, axis, 0), axis + 1)
             for part, row in zip(parts, by_row, strict=True):
                 part[name] = row.copy()

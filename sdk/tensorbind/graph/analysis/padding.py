@@ -174,38 +174,58 @@ class PaddingTracer(AxisTracer):
 
     def fill(self, node: NodeProto, fills: dict[int, Any]) -> Any:
         op = operator_name(node)
-        values = [fills[at] if at in fills else self._constant(name) for at, name in enumerate(node.input)]
-        if op == "ConstantOfShape":
-            return filling(node)
-        if op in _KEEPING_VALUES or (op == "Gather" and 0 in fills):
-            return values[0]
-        if op == "Concat":
-            return values[0] if len(set(values)) == 1 else None
-        if op == "Where":
-            condition, one, other = values
-            return (one if condition else other) if condition is not None else one if one == other else None
         for at in fills:
             index = self._traces.get(node.input[at], Trace())
             counts = index.step == 1 and not index.is_offset and not self._left
             if counts and (op, at) in _OUTSIDE_LENGTH and self._is_length(node.input[1 - at]):
                 return _OUTSIDE_LENGTH[op, at]
-        if None in values[: 1 if op == "CastLike" else None]:
-            return _absorbed(op, values)
-        kind = self.shapes.types.get(node.output[0])
-        if op not in _FUNCTIONS or kind in (None, TensorProto.STRING) or len(values) > 2:
-            return None
-        with np.errstate(all="ignore"):
-            return np.asarray(_FUNCTIONS[op](*values)).astype(helper.tensor_dtype_to_np_dtype(kind)).item()
+        return _fill(self.shapes, node, fills)
 
-    def _constant(self, name: str) -> Any:
-        """The number that a value holds everywhere."""
-        node = self.shapes.producers.get(name)
-        if (found := self.shapes.uniform(name)) is not None or node is None:
-            return found
-        if operator_name(node) == "ConstantOfShape":
-            return filling(node)
-        moves = operator_name(node) in family.RESHAPING | _KEEPING_VALUES
-        return self._constant(node.input[0]) if moves else None
+
+def ones_hide(shapes: GraphShapes, mask: str) -> bool:
+    """Whether a mask of ones leaves a softmax no score, as PyTorch's masks of booleans do."""
+    known: dict[str, Any] = {mask: 1}
+    for node in shapes.nodes:
+        fills = {at: known[name] for at, name in enumerate(node.input) if known.get(name) is not None}
+        if fills and node.op_type == "Softmax" and fills[0] <= _MASKING:
+            return True
+        if fills:
+            is_moved = operator_name(node) in family.RESHAPING
+            known[node.output[0]] = fills.get(0) if is_moved else _fill(shapes, node, fills)
+    return False
+
+
+def _fill(shapes: GraphShapes, node: NodeProto, fills: dict[int, Any]) -> Any:
+    """What the result holds where these operands hold these numbers, if that decides it."""
+    op = operator_name(node)
+    values = [fills[at] if at in fills else _constant(shapes, name) for at, name in enumerate(node.input)]
+    if op == "ConstantOfShape":
+        return filling(node)
+    if op in _KEEPING_VALUES or (op == "Gather" and 0 in fills):
+        return values[0]
+    if op == "Concat":
+        return values[0] if len(set(values)) == 1 else None
+    if op == "Where":
+        condition, one, other = values
+        return (one if condition else other) if condition is not None else one if one == other else None
+    if None in values[: 1 if op == "CastLike" else None]:
+        return _absorbed(op, values)
+    kind = shapes.types.get(node.output[0])
+    if op not in _FUNCTIONS or kind in (None, TensorProto.STRING) or len(values) > 2:
+        return None
+    with np.errstate(all="ignore"):
+        return np.asarray(_FUNCTIONS[op](*values)).astype(helper.tensor_dtype_to_np_dtype(kind)).item()
+
+
+def _constant(shapes: GraphShapes, name: str) -> Any:
+    """The number that a value holds everywhere."""
+    node = shapes.producers.get(name)
+    if (found := shapes.uniform(name)) is not None or node is None:
+        return found
+    if operator_name(node) == "ConstantOfShape":
+        return filling(node)
+    moves = operator_name(node) in family.RESHAPING | _KEEPING_VALUES
+    return _constant(shapes, node.input[0]) if moves else None
 
 
 def _absorbed(op: str, values: list[Any]) -> Any:

@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import NoReturn
 
 from onnx import NodeProto
@@ -84,10 +85,16 @@ class FoundState:
             carried = [
                 n for n, changed in self.flow.carried(output).items() if changed and self._fits(output, n)
             ]
-            named = [name for name in carried if _stem(name) and _stem(name) == _stem(output)]
+            named = [name for name in carried if _are_alike(output, name)]
+            exact = [name for name in carried if self._fits(output, name, strictly=True)]
             if carried:
-                found[output] = (named or carried)[0]
-        self._add_unique(found.items(), by_name=True)
+                found[output] = (named or exact or carried)[0]
+        # A delay line's result starts with its state, and its next state holds only new values.
+        others = [output for output in self.flow.outputs if output not in found]
+        claimed = {i for i in found.values() for o in others if _are_alike(o, i) and self._fits(o, i)}
+        self._add_unique(
+            ((o, i) for o, i in found.items() if i not in claimed or _are_alike(o, i)), by_name=True
+        )
 
     def _find_flag(self) -> None:
         for output, fed in self._pairs.items():
@@ -123,17 +130,18 @@ class FoundState:
         return held
 
     def _pair_by_name(self) -> None:
-        self._add_unique((o, i) for o, i in self._possible() if _stem(o) and _stem(o) == _stem(i))
+        self._add_unique((o, i) for o, i in self._fitting() if _are_alike(o, i))
 
     def _pair_by_shape(self) -> None:
-        if len(self.flow.inputs) > 1:
-            self._add_unique((o, i) for o, i in self._possible() if self._fits(o, i, strictly=True))
+        # An output that does not read an input may still be its next value, so it counts as a rival.
+        self._add_unique(self._fitting(strictly=True))
+        self._pairs = {o: i for o, i in self._pairs.items() if i in self.flow.reads(o)}
         if len(self._pairs) == len(self.flow.inputs):  # Then nothing tells the data from the state.
             self._pairs = {}
 
     def _check_rest(self) -> None:
-        possible = [(o, i) for o, i in self._possible() if not self._pairs or _stem(i)]
-        possible = [(o, i) for o, i in possible if not self._pairs or self._fits(o, i, strictly=True)]
+        possible = self._fitting(strictly=bool(self._pairs))
+        possible = [(o, i) for o, i in possible if not self._pairs or (_stem(i) and i in self.flow.reads(o))]
         if possible:
             outputs, inputs = (_listed(dict.fromkeys(side)) for side in zip(*possible, strict=True))
             refuse(f"the graph does not tell whether {outputs} feeds {inputs}", *possible[-1])
@@ -145,19 +153,20 @@ class FoundState:
         pairs = list(pairs)
         outputs, inputs = (Counter(pair[side] for pair in pairs) for side in (0, 1))
         for output, fed in pairs:
-            is_named = by_name and bool(_stem(fed)) and _stem(fed) == _stem(output)
+            is_named = by_name and _are_alike(output, fed)
             if (outputs[output] == inputs[fed] == 1 or is_named) and fed not in self._pairs.values():
                 self._pairs[output] = fed
 
     def _unpaired(self) -> tuple[list[str], list[str]]:
-        fed = set(self._pairs.values())
-        return [n for n in self.flow.outputs if n not in self._pairs], [
-            n for n in self.flow.inputs if n not in fed
-        ]
+        outputs, fed = (
+            [name for name in self.flow.outputs if name not in self._pairs],
+            set(self._pairs.values()),
+        )
+        return outputs, [name for name in self.flow.inputs if name not in fed]
 
-    def _possible(self) -> list[tuple[str, str]]:
+    def _fitting(self, *, strictly: bool = False) -> list[tuple[str, str]]:
         outputs, inputs = self._unpaired()
-        return [(o, i) for o in outputs for i in self.flow.reads(o) if i in inputs and self._fits(o, i)]
+        return [(o, i) for o in outputs for i in inputs if self._fits(o, i, strictly=strictly)]
 
     def _is_read_first(self, name: str) -> bool:
         def operands(node: NodeProto) -> Iterable[str]:
@@ -199,7 +208,7 @@ class FoundState:
             rows = next((piece.row_axis for piece in self.pieces if piece.row_axis in free), None)
             grows = next((axis for axis in free if axis != rows), None)
             free = [axis for axis in free if axis != grows]
-        if len(free) > 1:
+        if len(free) > 1 or (free and self._is_joined_along(fed, before[free[0]])):
             shape = self.flow.inputs[fed].shape_text
             refuse(f"the first shape of input {fed!r} does not follow from {shape}", output, fed)
         first = [
@@ -207,6 +216,15 @@ class FoundState:
         ]
         kind: Kind = "held" if is_held else "fixed" if grows is None else "grows"
         return Piece(fed, output, kind, list(first), free[0] if free else None, grows)
+
+    def _is_joined_along(self, fed: str, size: Dim) -> bool:
+        """Then the axis is a length, as of a window that slides, and holds no rows."""
+        return any(
+            fed in self.flow.carried(name) and dims[attributes_of(node)["axis"]] == size
+            for node in self.flow.nodes("Concat")
+            for name in node.input
+            if len(node.input) > 1 and (dims := self.flow.facts.dims.get(name))
+        )
 
     def _growing_axis(self, value: str, before: list[Dim], after: list[Dim] | None) -> int | None:
         node = self.flow.facts.producers.get(value)
@@ -241,6 +259,11 @@ def may_grow(flow: Flow, output: str, fed: str, axis: int) -> bool:
     return flow.carried(output).get(fed, not after) and before != after and others.isdisjoint(after)
 
 
+def _are_alike(output: str, fed: str) -> bool:
+    return bool(_stem(fed)) and _stem(fed) == _stem(output)
+
+
+@lru_cache(1024)
 def _stem(name: str) -> tuple[str, ...]:
     """What is left of a state's name without the words that say which side it is on."""
     name = name.replace("past_key_values", "past").replace("present", "past")

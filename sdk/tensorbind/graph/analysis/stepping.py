@@ -1,24 +1,24 @@
 """What a step of a model with state needs: the inputs to make, the axes of rows and tokens, and its limit."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import onnx
 
-from tensorbind.graph import operators as family
 from tensorbind.graph.analysis.flow import GROUP_QUERY, MOVING, Flow
+from tensorbind.graph.analysis.limits import longest_context
+from tensorbind.graph.analysis.padding import ones_hide
 from tensorbind.graph.analysis.rows import Rows
 from tensorbind.graph.analysis.state import FoundState, refuse
+from tensorbind.graph.sizes import Dim
 from tensorbind.graph.specs import TensorSpec
 from tensorbind.graph.state_plan import Piece, Role, StatePlan
-from tensorbind.graph.walking import attributes_of, operator_name
-
-_POSITIONS = {"position_ids", "positions", "pos_ids"}
+from tensorbind.graph.walking import operator_name
 
 
 def plan_state(model: onnx.ModelProto) -> StatePlan:
     """The plan for `state="auto"`, but for what `plan_outputs` adds. Raises ConfigError."""
     found = FoundState(flow := Flow(model))
-    plan = StatePlan(list(found.pieces), is_found=True)
+    plan = StatePlan(list(found.pieces), is_found=True, takes_chunks=not any(flow.nodes(GROUP_QUERY)))
     _find_made(flow, found, plan)
     given = _given(flow, plan)
     if not given:
@@ -30,7 +30,7 @@ def plan_state(model: onnx.ModelProto) -> StatePlan:
             flow.outputs, lambda node: node.input if (at := found.branch(node)) is None else [node.input[at]]
         )
         plan.first_only = [spec.name for spec in given if spec.name not in later and spec.is_bindable]
-    plan.limit = min(_limits(flow, plan), default=None)
+    plan.limit = longest_context(flow, plan)
     plan.in_place = bool(plan.token_axes or plan.fixed_tokens) and _appends_in_place(flow, plan)
     return plan
 
@@ -44,7 +44,11 @@ def plan_pairs(model: onnx.ModelProto, pieces: list[Piece]) -> StatePlan:
         firsts = {flow.facts.dims[spec.name][0] for spec in _given(flow, plan) if spec.shape}
         free = [at for at in free if dims[at] in firsts] or free
         piece.row_axis = free[0] if len(free) == 1 else piece.row_axis
-    _find_rows(flow, plan, _given(flow, plan))
+    given = _given(flow, plan)
+    if fused := next(flow.nodes(GROUP_QUERY), None):
+        plan.takes_chunks = False
+        plan.token_axes = _axes_of(flow, given, flow.facts.dims.get(fused.input[0], ())[1:2])
+    _find_rows(flow, plan, given)
     plan_outputs(model, plan, {})
     return plan
 
@@ -64,14 +68,8 @@ def plan_outputs(model: onnx.ModelProto, plan: StatePlan, reductions: Mapping[st
         plan.row_axes[name] = next((axis for axis in range(len(dims)) if rows.are_apart(name, axis)), 0)
         named = [dim.dim_param or None for dim in value.type.tensor_type.shape.dim]
         for size, label in tokens[:1]:
-            if (
-                len(
-                    found := [
-                        at for at, dim in enumerate(dims if size in dims else named) if dim in (size, label)
-                    ]
-                )
-                == 1
-            ):
+            found = [at for at, dim in enumerate(dims if size in dims else named) if dim in (size, label)]
+            if len(found) == 1:
                 plan.token_axes[name] = found[0]
     # Such a model's later branch was traced with one token, and may lack the mask that several need.
     plan.one_by_one = bool(tokens and (plan.input_for("is_cached") or plan.input_for("is_first"))) and all(
@@ -91,6 +89,16 @@ def _given(flow: Flow, plan: StatePlan) -> list[TensorSpec]:
     return [spec for name, spec in flow.inputs.items() if name not in others]
 
 
+def _axes_of(flow: Flow, given: list[TensorSpec], sizes: Sequence[Dim | None]) -> dict[str, int]:
+    """The free axis of each input that has one of these sizes."""
+    return {
+        spec.name: axis
+        for spec in given
+        for axis, size in enumerate(flow.facts.dims.get(spec.name, ()))
+        if size in sizes and not isinstance(size, int)
+    }
+
+
 def _is_whole(spec: TensorSpec) -> bool:
     return spec.is_bindable and spec.dtype is not None and spec.dtype.kind in ("int", "bool")
 
@@ -106,7 +114,8 @@ def _find_made(flow: Flow, found: FoundState, plan: StatePlan) -> None:
     for spec in given:
         name, rank = spec.name.lower(), len(spec.shape or ())
         role: Role | None = None
-        if name in _POSITIONS or name.endswith("_position_ids"):
+        # Other "positions" may be places in space.
+        if name.endswith(("position_ids", "pos_ids")) or (name == "positions" and grows and _is_whole(spec)):
             role = "positions"
         elif name in ("cache_position", "cache_positions", "input_pos"):
             role = "cache_positions"
@@ -123,8 +132,17 @@ def _find_made(flow: Flow, found: FoundState, plan: StatePlan) -> None:
             refuse(f"inputs {plan.input_for(role)!r} and {spec.name!r} both look like the {role}")
         if role:
             plan.made[spec.name] = role
-    if not grows and not {"positions", "cache_positions"} & set(plan.made.values()):
-        plan.made = {name: role for name, role in plan.made.items() if role != "mask"}  # It spans one step.
+    if mask := plan.input_for("mask"):
+        if not grows and not _is_written_by_position(flow, found, plan):
+            del plan.made[mask]
+        elif ones_hide(flow.facts, mask):
+            refuse(f"input {mask!r} hides the tokens where it is 1, and only the opposite mask can be made")
+
+
+def _is_written_by_position(flow: Flow, found: FoundState, plan: StatePlan) -> bool:
+    """Whether state of a fixed size fills from its start. A window that slides fills from its end."""
+    results = (flow.source(found.in_later_steps(name), *MOVING) for name in plan.fed_back())
+    return bool(plan.positions()) and {node.output[0] for node in flow.nodes("Concat")}.isdisjoint(results)
 
 
 def _role_by_flow(flow: Flow, found: FoundState, spec: TensorSpec, given: list[TensorSpec]) -> Role | None:
@@ -147,24 +165,22 @@ def _role_by_flow(flow: Flow, found: FoundState, spec: TensorSpec, given: list[T
 
 
 def _find_tokens(flow: Flow, found: FoundState, plan: StatePlan, given: list[TensorSpec]) -> None:
-    dims, growth = flow.facts.dims, found.growth
-    counting = [name for name, role in plan.made.items() if role in ("positions", "cache_positions")]
+    dims, growth, counting = flow.facts.dims, found.growth, plan.positions()
+    tokens = [spec.name for spec in given if _is_whole(spec) and len(spec.shape or ()) == 2]
     if growth is None and counting:
-        growth = dims[counting[0]][-1]
+        growth, in_state = dims[counting[0]][-1], {n for piece in plan.pieces for n in dims[piece.input]}
+        for name in tokens if isinstance(growth, int) else ():
+            if not isinstance(dims[name][1], int) and dims[name][1] not in in_state:
+                refuse(f"input {counting[0]!r} has {growth} position(s), and {name!r} any number of tokens")
     if isinstance(growth, int):
         plan.fixed_tokens = growth
         return
-    for sizes in {growth}, {dims[name][-1] for name in counting}:
-        plan.token_axes = plan.token_axes or {
-            spec.name: axis
-            for spec in given
-            for axis, size in enumerate(dims.get(spec.name, ()))
-            if size in sizes
-        }
+    plan.token_axes = _axes_of(flow, given, [growth]) or _axes_of(
+        flow, given, [dims[n][-1] for n in counting]
+    )
     if plan.token_axes or not set(plan.made.values()) - {"is_cached", "is_first"}:
         return
     # Each step checks this guess against the length that the cache gets.
-    tokens = [spec.name for spec in given if _is_whole(spec) and len(spec.shape or ()) == 2]
     if len(tokens) != 1:
         refuse(f"no input tells how many tokens a step adds, which {next(iter(plan.made))!r} needs")
     plan.token_axes = {tokens[0]: 1}
@@ -193,52 +209,18 @@ def _find_rows(flow: Flow, plan: StatePlan, given: list[TensorSpec]) -> None:
         plan.row_axes = dict(sorted((sure | likely).items(), key=lambda each: each[0] in plan.made))
 
 
-def _limits(flow: Flow, plan: StatePlan) -> Iterable[int]:
-    """The lengths of the tables that positions are looked up in, and of caches that they are written to."""
-    facts, given = flow.facts, {spec.name for spec in _given(flow, plan)}
-
-    def offset(name: str) -> int | None:
-        """What is added to the positions, if that is all that `name` is."""
-        node = facts.producers.get(name := flow.source(name, *MOVING - {"Gather"}))
-        if node is None or node.op_type == "Range":
-            is_counted = node is not None and any(
-                facts.roots(n) & pasts for n in facts.elements.get(node.input[1], ())
-            )
-            return 0 if is_counted or plan.made.get(name) in ("positions", "cache_positions") else None
-        added = facts.uniform(node.input[1]) if node.op_type == "Add" else None
-        return None if added is None or (inner := offset(node.input[0])) is None else inner + added
-
-    growing = [piece for piece in plan.pieces if piece.kind == "grows" and piece.length_axis is not None]
-    pasts = {symbol for p in growing for symbol in facts.roots(facts.dims[p.input][p.length_axis or 0])}
-    for node in facts.nodes:
-        op = operator_name(node)
-        table = node.input[{GROUP_QUERY: 7, "com.microsoft.RotaryEmbedding": 2}.get(op, 0) :][:1]
-        dims = facts.dims.get(table[0], ()) if table else ()
-        if (
-            len(dims) < 2
-            or not isinstance(dims[0], int)
-            or facts.types.get(table[0]) not in family.FLOAT_TYPES
-        ):
-            continue
-        if op in (GROUP_QUERY, "com.microsoft.RotaryEmbedding"):
-            yield dims[0]
-        elif op == "Gather" and not attributes_of(node).get("axis") and not flow.reads(table[0]):
-            if given.isdisjoint(flow.reads(node.input[1])) and (added := offset(node.input[1])) is not None:
-                yield dims[0] - added
-        elif op == "Slice" and table[0] not in facts.producers and (cut := (facts.slices(node) or {}).get(0)):
-            yield from [dims[0]] * bool(facts.roots(cut[1]) & pasts)
-    if not growing and (mask := plan.input_for("mask")) and isinstance(width := facts.dims[mask][1], int):
-        yield width
-
-
 def _appends_in_place(flow: Flow, plan: StatePlan) -> bool:
     """Whether all the state is GroupQueryAttention's own, and its lengths are those that we make."""
     nodes, caches = list(flow.nodes(GROUP_QUERY)), plan.fed_back()
     covered = {node.output[at]: node.input[at + 2] for node in nodes for at in (1, 2)[: len(node.output) - 1]}
     if covered != caches or any(piece.kind != "grows" or piece.row_axis != 0 for piece in plan.pieces):
         return False
-    if any(set(flow.reads(node.input[5])) - plan.made.keys() or any(node.input[10:11]) for node in nodes):
-        return False
+    for node in nodes:
+        # Lengths that come from a shape would be the buffer's, or the same for all rows.
+        sources = set(flow.reads(node.input[5]))
+        by_shape = flow.upstream(node.input[5:7], lambda each: each.input) & set(caches.values())
+        if not sources or sources - plan.made.keys() or by_shape or any(node.input[10:11]):
+            return False
     # Nothing else may look at the caches or the mask, whose sizes will no longer be the rows' lengths.
     seen = flow.upstream(
         flow.outputs,

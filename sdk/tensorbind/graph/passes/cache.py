@@ -65,6 +65,8 @@ def append_cache_in_place(graph: Graph, plan: StatePlan, *, has_query_lengths: b
         p.kind != "grows" or p.length_axis != 2 or len(p.shape) != 4 for p in plan.pieces
     ):
         raise UnsuitableError("it needs opset 13, and state that is all [batch, heads, length, width]")
+    if any(piece.row_axis != 0 and (piece.row_axis or piece.shape[0] != 1) for piece in plan.pieces):
+        raise UnsuitableError("its batch size is fixed above 1, or is not the cache's first axis")
     facts = graph.trusted_shapes = _named_shapes(graph.to_model(), plan)
     layers = [layer for each in find_attention(graph, mixed=True) if (layer := _layer(graph, plan, each))]
     covered = sorted(each.piece.input for layer in layers for each in (layer.keys, layer.values))
@@ -76,10 +78,8 @@ def append_cache_in_place(graph: Graph, plan: StatePlan, *, has_query_lengths: b
     )
     # On a GPU that operand would rule out the fastest kernels.
     takes_chunks = not is_fused or (has_query_lengths and graph.target.device == "cpu")
-    steps, biases = (
-        steps_to_check(facts, plan, takes_chunks=takes_chunks),
-        [n for one in layers for n, _ in one.attention.biases],
-    )
+    steps = steps_to_check(facts, plan, takes_chunks=takes_chunks)
+    biases = [name for one in layers for name, _ in one.attention.biases]
     try:
         masks = biases_at(graph, plan, list(dict.fromkeys(biases)), steps)
     except LookupError:
@@ -104,9 +104,11 @@ def append_cache_in_place(graph: Graph, plan: StatePlan, *, has_query_lengths: b
     )
     made: dict[str, Role] = {**plan.made, ENDS: "ends", TOTAL: "total"}
     unread = [name for name in made if not graph.readers(name)]
-    return replace(
-        plan, made=made, unread=unread, in_place=True, takes_chunks=takes_chunks, reads_unused=not is_fused
+    # Where the batch size is fixed at 1, the buffer still has a row for each stream, and a run takes one.
+    plan = replace(
+        plan, pieces=[replace(piece, row_axis=0) for piece in plan.pieces], made=made, unread=unread
     )
+    return replace(plan, in_place=True, takes_chunks=takes_chunks, reads_unused=not is_fused)
 
 
 def _named_shapes(model: onnx.ModelProto, plan: StatePlan) -> GraphShapes:

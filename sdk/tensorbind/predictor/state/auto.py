@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensorbind.config.base import brief
-from tensorbind.errors import ShapeError, SharingError
+from tensorbind.errors import ArgumentError, ShapeError, SharingError
 from tensorbind.graph.specs import TensorSpec
 from tensorbind.graph.state_plan import Piece, StatePlan
 from tensorbind.predictor.outputs import OutputSlot
@@ -40,7 +40,16 @@ def real_tokens(stepper: Stepper, feeds: Values, rows: Rows) -> list[Span] | Non
     if name not in feeds:
         return None
     given, width = feeds.pop(name), stepper.tokens_in(feeds) or 0
-    mask = (read_array(given, stepper.stream) if type(given) is Region else given) != 0
+    values = read_array(given, stepper.stream) if type(given) is Region else given
+    if ((mask := values != 0) != values).any():
+        raise ArgumentError(f"Input {name!r} must be 1 at each token and 0 at padding, or be left out.")
+    if len(rows) == 1 and name not in stepper.plan.row_axes:
+        if (mask != mask[:1]).any():
+            raise ShapeError(
+                f"The rows of input {name!r} differ, and a batch of a fixed size keeps one length. "
+                "Export the model with a free batch size."
+            )
+        mask = mask[:1]
     earlier, new = mask[:, : mask.shape[1] - width], mask[:, mask.shape[1] - width :]
     lengths = [row.length for row in rows]
     if (
@@ -79,21 +88,20 @@ class AutoState:
         sizes = (
             (name, feeds[name].shape[axis]) for name, axis in self._plan.row_axes.items() if name in feeds
         )
-        name, size = next(sizes, ("", 1))
+        name, size = next(sizes, (next(iter(feeds), ""), 1))
         rows = self._workspace.state.rows
         rows = rows if any(row.block for row in rows) else (FRESH,) * size
         if len(rows) != size or not size:
             raise ShapeError(
                 f"Input {name!r} has {size} rows, and the state has {len(rows) or 'to have at least 1'}. "
-                "Call "
-                "reset_state() when the batch size changes, or reorder_state() to keep some of the rows."
+                "Call reset_state() when the batch size changes, or reorder_state() to keep some of the rows."
             )
         spans = real_tokens(self._stepper, feeds, rows)
         results, rows = self._stepper.step(rows, range(size), feeds, spans)
         outputs = Outputs(
             {n: value.unpinned() if type(value) is Region else value for n, value in results.items()}
         )
-        outputs.next_state = StateValues({}, rows)
+        outputs.next_state = StateValues({}, self._stepper.store.tidied(rows))
         return outputs
 
     def get(self) -> SavedState:

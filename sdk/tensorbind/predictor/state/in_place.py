@@ -9,7 +9,7 @@ from tensorbind.graph.specs import TensorSpec
 from tensorbind.graph.state_plan import StatePlan
 from tensorbind.memory.cuda.stream import Stream
 from tensorbind.place import Place
-from tensorbind.predictor.rows import Block, Row, copy_row, part_of, resized
+from tensorbind.predictor.rows import Block, Row, Rows, copy_row, part_of, resized
 from tensorbind.predictor.state.making import InputMaker
 from tensorbind.predictor.state.swapping import Inputs
 from tensorbind.runtime.runner import Regions, Values
@@ -71,8 +71,9 @@ class InPlaceStore:
             state[at] = state[at]._replace(length=state[at].length + count)
         return runs
 
-    def tidy(self, state: list[Row]) -> None:
+    def tidied(self, rows: Rows) -> Rows:
         """`advance` has seen to it."""
+        return rows
 
     def release(self, *, wholly: bool) -> None:
         """Let the block go with its rows. On a GPU it stays for its graphs, unless `wholly`."""
@@ -165,7 +166,7 @@ class InPlaceStore:
         if (found := self._views.get((start, stop))) is None:
             found = {}
             for name, whole in self._block.regions.items():
-                shape = whole.shape if self._block.size == 1 else (stop - start, *whole.shape[1:])
+                shape = stop - start, *whole.shape[1:]
                 found[name] = Region(whole.storage, whole.dtype, shape, None, start * whole.strides[0])
             self._views.put((start, stop), found)
         return found

@@ -32,8 +32,7 @@ class InputMaker:
         self._made = {name: role for name, role in plan.made.items() if name not in plan.unread}
         self._pools: dict[tuple[str, bool], BufferPool] = {}
         self.shares_positions = any(
-            role.endswith("positions") and len(specs[name].shape or ()) == 1
-            for name, role in self._made.items()
+            name in self._made and len(specs[name].shape or ()) == 1 for name in plan.positions()
         )
         """Whether all rows of a run must have one length."""
 
@@ -56,9 +55,11 @@ class InputMaker:
 
         A caller's positions are kept, and anything else that a caller gave must be what we would make.
         """
-        before = np.array(lengths)[:, None]
+        each_row = np.array(lengths)[:, None]
         for name, role in self._made.items():
-            declared = self._specs[name].shape or []
+            declared, before = self._specs[name].shape or [], each_row
+            if len(lengths) == 1 and declared and isinstance(declared[0], int):
+                before = each_row.repeat(declared[0], 0)  # A batch of a fixed size is stepped as one row.
             values: Array
             if role == "mask":
                 width = declared[1] if isinstance(declared[1], int) else total

@@ -70,6 +70,8 @@ def restored(
     arrays = {
         name: _array(piece, specs[name], state[name]) for name, piece in pieces.items() if name in state
     }
+    for name, array in arrays.items() if plan.is_found else ():
+        _check_sizes(pieces[name], array)
     size = _agreed(arrays, {n: p.row_axis for n, p in pieces.items()}, "number of rows", 1)
     # Only pairs that a Config gives may differ in length.
     growing = [(n, p.length_axis) for n, p in pieces.items() if p.kind == "grows"][
@@ -102,6 +104,16 @@ def _array(piece: Piece, spec: TensorSpec, value: Any) -> Array:
             f"{subject} has rank {len(piece.shape)}, but the shape given is {list(array.shape)}."
         )
     return array
+
+
+def _check_sizes(piece: Piece, array: Array) -> None:
+    """An export may leave free a size that its graph fixes, such as the width of a head."""
+    for axis, (size, found) in enumerate(zip(piece.shape, array.shape, strict=True)):
+        if axis not in (piece.row_axis, piece.length_axis) and size != found:
+            raise ShapeError(
+                f"State input {piece.input!r} has size {size} on axis {axis}, but the shape given is "
+                f"{list(array.shape)}. Give a state of this model."
+            )
 
 
 def _agreed(arrays: Mapping[str, Array], axes: Mapping[str, int | None], what: str, default: int) -> int:

@@ -15,7 +15,7 @@ from tensorbind.predictor.state.making import InputMaker
 from tensorbind.predictor.state.swapping import SwappingStore
 from tensorbind.runtime.runner import Runner, Values
 from tensorbind.state.saved import SavedState
-from tensorbind.tensor.copying import copy_region, read_array, zero_region
+from tensorbind.tensor.copying import copy_of, copy_region, read_array, zero_region
 from tensorbind.tensor.region import Region
 
 Span = tuple[int, int]
@@ -45,13 +45,11 @@ class Stepper:
             if plan.in_place
             else SwappingStore(plan, self.specs, maker, self.stream, runner.run_on)
         )
-        self._hidden = set(plan.fed_back())
+        self.hidden = plan.hidden([spec.name for spec in session.outputs], session.config.outputs)
+        self._shown_state = plan.fed_back().keys() - self.hidden
         self._marked = [*plan.first_only, *(piece.input for piece in plan.pieces if piece.output is None)]
-        self._token_axes = plan.token_axes | {
-            name: len(self.specs[name].shape or ()) - 1
-            for name, role in plan.made.items()
-            if "positions" in role
-        }
+        self._token_axes = plan.token_axes | {n: len(self.specs[n].shape or ()) - 1 for n in plan.positions()}
+        self.row_axes = {n: p.row_axis for p in plan.pieces for n in (p.input, p.output) if n} | plan.row_axes
 
     def tokens_in(self, feeds: Mapping[str, Any]) -> int | None:
         """How many tokens a row of these inputs has, if the graph tells."""
@@ -66,7 +64,7 @@ class Stepper:
         """The results, which are holders, and all the rows afterwards. On a GPU the work is only queued.
 
         `feeds` have a row for each of the `chosen`. With `spans`, only those tokens are run, and the results
-        are zero at the others.
+        are zero at the others. The caller has the store tidy the rows before it keeps them.
         """
         state, width = list(rows), self.tokens_in(feeds)
         if width == 0 or (spans is not None and not any(count for _, count in spans)):
@@ -83,14 +81,15 @@ class Stepper:
             for span, some in self._turns(state, group, whole, width):
                 inputs = partial(self._inputs, feeds, members, span)
                 for run, results in self.store.advance(state, some, span[1] if span else width, inputs):
-                    shown = {name: value for name, value in results.items() if name not in self._hidden}
+                    shown = {name: value for name, value in results.items() if name not in self.hidden}
+                    for name in self._shown_state:  # A copy, so that no write reaches the state.
+                        shown[name] = copy_of(shown[name], shown[name].place, self.stream)
+                        shown[name].storage.track_holders()
                     parts.append(_Part([None if at is None else members[at] for at in run], span, shown))
-        self.store.tidy(state)
         if len(parts) == 1 and parts[0].span is None and parts[0].members == list(range(len(chosen))):
             return parts[0].results, tuple(state)
-        return {name: self._joined(name, parts, len(chosen), width or 0) for name in parts[0].results}, tuple(
-            state
-        )
+        joined = {name: self._joined(name, parts, len(chosen), width or 0) for name in parts[0].results}
+        return joined, tuple(state)
 
     def saved(self, rows: Rows) -> SavedState:
         return saving.saved(self.plan, self.specs, rows, self.stream)
@@ -123,7 +122,7 @@ class Stepper:
         wanted = [members[first if at is None else at] for at in rows]
         is_all, taken = wanted == list(range(len(members))), dict(feeds)
         for name, whole in feeds.items():
-            axis = None if is_all else self.plan.row_axes.get(name)
+            axis = None if is_all else self.row_axes.get(name)
             tokens = self._token_axes.get(name) if span else None
             if axis is None and tokens is None:
                 continue
@@ -141,13 +140,9 @@ class Stepper:
         return taken
 
     def _joined(self, name: str, parts: list[_Part], size: int, width: int) -> Region:
-        axis, tokens, first = (
-            self.plan.row_axes.get(name, 0),
-            self.plan.token_axes.get(name),
-            parts[0].results[name],
-        )
-        if self.plan.pieces[0].row_axis is None:
-            size = first.shape[axis]
+        has_rows = any(piece.row_axis is not None for piece in self.plan.pieces)
+        axis = self.row_axes.get(name, 0) if has_rows else None
+        tokens, first = self.plan.token_axes.get(name), parts[0].results[name]
         shape = resized(getattr(first, "shape", ()), (axis, size), (tokens, width))
         for part in parts:
             expected = resized(
@@ -173,15 +168,23 @@ class Stepper:
         """Refuse an input that differs from the one that held state was made from, as it would be ignored."""
         if self.plan.row_axes.get(name, 0) != 0 or value.shape[:1] != (len(chosen),) or not value.nbytes:
             return
-        elements, item = math.prod(value.shape[1:]), value.dtype.itemsize
-        gap = elements // _MARKED_ELEMENTS | 1
-        sample = value.strided((len(chosen), -(-elements // gap)), (elements * item, gap * item))
-        for at, values in zip(chosen, read_array(sample, self.stream), strict=True):
-            row, mark = state[at], repr(value.shape[1:]).encode() + values.tobytes()
+        for at, mark in zip(chosen, self._marks(value), strict=True):
+            row = state[at]
             if row.block is None:
                 state[at] = row._replace(marks={**row.marks, name: mark})
-            elif row.marks.get(name, mark) != mark:
+                continue
+            first = row.marks.get(name, mark)
+            if name not in row.marks and name in row.block.regions:  # It was made, or restored.
+                first = self._marks(row.block.regions[name])[row.place]
+            if first != mark:
                 raise UsageError(
                     f"Input {name!r} differs from that of the first step, from which the state was made. "
                     "Reset the state for a new input. Later steps may leave it out."
                 )
+
+    def _marks(self, value: Region) -> list[bytes]:
+        """For each row, its shape and a sample of its values. Blocks."""
+        elements, item = math.prod(value.shape[1:]), value.dtype.itemsize
+        gap = elements // _MARKED_ELEMENTS | 1
+        sample = value.strided((value.shape[0], -(-elements // gap)), (elements * item, gap * item))
+        return [repr(value.shape[1:]).encode() + row.tobytes() for row in read_array(sample, self.stream)]

@@ -10,7 +10,7 @@ from tensorbind.errors import NotReadyError, ShapeError
 from tensorbind.graph.specs import TensorSpec, named_sizes
 from tensorbind.graph.state_plan import Piece, StatePlan
 from tensorbind.memory.cuda.stream import Stream
-from tensorbind.predictor.rows import Block, Row, gathered, resized
+from tensorbind.predictor.rows import Block, Row, Rows, gathered, resized
 from tensorbind.predictor.state.making import InputMaker
 from tensorbind.runtime.runner import Regions, Values
 from tensorbind.tensor.copying import copy_of, write_array
@@ -50,15 +50,19 @@ class SwappingStore:
         for at in chosen:
             if (alike := (state[at].block, state[at].length)) not in keys:
                 keys[alike] = self.key(state[at])
-            groups.setdefault(keys[alike], []).append(at)
+            is_alone = not self._plan.takes_chunks and state[at].length and (count or 0) > 1
+            groups.setdefault((keys[alike], at if is_alone else None), []).append(at)
         return [(group, self._step(state, group, count, inputs(group))) for group in groups.values()]
 
-    def tidy(self, state: list[Row]) -> None:
-        """Copy out the rows that keep a much larger block alive."""
-        used = Counter(row.block for row in state)
-        for at, row in enumerate(state):
-            if row.block is not None and 2 * used[row.block] <= row.block.size:
-                state[at] = row._replace(block=gathered(self._plan.pieces, [row], self._stream), place=0)
+    def tidied(self, rows: Rows) -> Rows:
+        """With a copy of each row that keeps a much larger block alive."""
+        used = Counter(row.block for row in rows)
+        return tuple(
+            row._replace(block=gathered(self._plan.pieces, [row], self._stream), place=0)
+            if row.block is not None and 2 * used[row.block] <= row.block.size
+            else row
+            for row in rows
+        )
 
     def release(self, *, wholly: bool) -> None:
         """The rows own all its memory."""
@@ -88,8 +92,8 @@ class SwappingStore:
         if self._growing:
             first = self._growing[0]
             after = regions[first.input].shape[first.length_axis or 0]
-        else:
-            after = length + (count or 0) * bool(self._plan.made)
+        else:  # Positions and flags need a count: of tokens, or else of steps.
+            after = length + (count or 1) * bool(self._plan.made)
         self._check(fed, regions, len(rows), after if count is None else length + count)
         block = Block(regions, len(rows), after)
         for place, (at, row) in enumerate(zip(group, rows, strict=True)):
@@ -143,9 +147,7 @@ class SwappingStore:
             if after != expected or (not results[piece.input].nbytes and piece.kind == "held"):
                 raise ShapeError(
                     f"State input {piece.input!r} had shape {list(before)}, and the step gave {list(after)} "
-                    f"where {list(expected)}, not empty, was foreseen. Check the inputs' shapes, "
-                    "or write the "
-                    "long form: "
-                    f"state={{{piece.output!r}: {{'input': {piece.input!r}, "
-                    "'shape': [...], 'grows': axis}}."
+                    f"where {list(expected)}, not empty, was foreseen. Check the inputs' shapes, or write "
+                    f"the long form: state={{{piece.output!r}: {{'input': {piece.input!r}, 'shape': [...], "
+                    "'grows': axis}}."
                 )
