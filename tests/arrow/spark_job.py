@@ -32,7 +32,7 @@ def frame_of(rows):
 def predictor_in_use(batches):
     for _ in score(batches):
         pass
-    with loaded.borrowed(config) as predictor:
+    with loaded.Job(config).borrowed() as predictor:
         predictor.tasks = getattr(predictor, "tasks", 0) + 1
         yield pa.record_batch(
             {"pid": [os.getpid()], "tasks": [predictor.tasks], "threads": [predictor.threads()]}

@@ -120,6 +120,10 @@ def further_cases():
         yield case(ms + "MatMulNBits", f(3, 2, 32), [u8(4, 1, 16)], [f(4)], **sizes)
     yield case(ms + "Attention", f(3, 4, 4), [f(4, 12)], [f(12)], mask, num_heads=2)
     yield case(ms + "MultiHeadAttention", f(3, 4, 4), f(3, 4, 4), f(3, 4, 4), None, mask, num_heads=2)
+    for new, ends in (1, [3, 0, 2]), (3, [2, 2, 2]):
+        operands = f(3, new, 16), f(3, new, 8), f(3, new, 8), f(3, 1, 4, 8), f(3, 1, 4, 8), np.int32(ends)
+        total = [np.int32(max(ends) + 1)]
+        yield case(ms + "GroupQueryAttention", *operands, total, results=3, num_heads=2, kv_num_heads=1)
     tables = [f(5, 4)], [f(4, 4)], [f(2, 4)], [f(4)], [f(4)]
     yield case(ms + "EmbedLayerNormalization", ids, mask, *tables, mask, results=2)
     yield case(ml + "CategoryMapper", ids.astype(np.int64), cats_int64s=[1, 2], cats_strings=["a", "b"])

@@ -285,3 +285,9 @@ def test_only_the_last_tokens_logits_are_computed_when_asked(exported, name):
     assert {IN_PLACE, "cancel_reshapes", "compute_only_what_is_read"} <= p.applied_passes().applied.keys()
     found = step(p, TOKENS[:2, :5], attention_mask=[[1] * 5, [1, 1, 1, 0, 0]])
     assert_close(found, [alone(exported(name), text)[-1] for text in (TOKENS[0, :5], TOKENS[1, :3])])
+
+
+def test_state_that_is_the_only_output_is_returned():
+    text = "(float[n, new] x, float[n, past] seen) => (float[n, all] y) { y = Concat<axis = 1>(seen, x) }"
+    p = predictor(text, state="auto")
+    assert [p.predict({"x": [[n]]})["y"].tolist() for n in (1, 2)] == [[[1]], [[1, 2]]]

@@ -142,6 +142,8 @@ def test_the_exports_settings_are_the_defaults(exported, by_transformers, tmp_pa
     stated, file = STOPS | {"max_length": 9, "num_beams": 2}, tmp_path / "generation_config.json"
     file.write_text(json.dumps(stated | {"transformers_version": "4", "top_k": None}), "utf-8-sig")
     assert Generator(tmp_path).generate([5, 6]) == by_transformers([5, 6], **stated)
+    tb.Config(tmp_path / "onnx" / "model.onnx").to_file(tmp_path / "own.toml")
+    assert Generator(tmp_path / "own.toml").generate([5, 6]) == by_transformers([5, 6], **stated)
     for text, problem in ('{"typical_p": 0.5}', "sets typical_p"), ("[1", "cannot be read"):
         file.write_text(text)
         with pytest.raises(tb.ConfigError, match=problem):

@@ -6,7 +6,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import BeforeValidator, Field, TypeAdapter, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    SerializeAsAny,
+    TypeAdapter,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from tensorbind.config import paddle_names
 from tensorbind.config.base import Settings, brief
@@ -90,7 +98,7 @@ class Config(Settings):
     """Settings for CUDA devices."""
     ragged: Ragged | None = None
     """Feed packed sequences to a padded model."""
-    state: dict[Name, State] | Literal["auto"] | None = None
+    state: SerializeAsAny[dict[Name, State] | Literal["auto"] | None] = None
     """For an output's name or `*` pattern, the input that it becomes in the next run. "auto" finds them."""
 
     def __init__(self, model: "ModelSource | None" = None, *more: object, **settings: Any) -> None:

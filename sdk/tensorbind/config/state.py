@@ -19,7 +19,6 @@ class State(Settings):
     """The axis that grows from run to run."""
     fill: Number = 0
     """The value of every element before the first run."""
-
     held: bool = False
     """Keep what the first run gives, as for cross-attention. `shape` must then be empty on one axis."""
 

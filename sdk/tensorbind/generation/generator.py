@@ -17,6 +17,7 @@ from tensorbind.generation.settings import Settings
 Model: TypeAlias = str | os.PathLike[str] | bytes | Config
 # A search, with any inputs that its steps need beside the tokens.
 _Job: TypeAlias = tuple[Search, dict[str, Any]]
+_CONFIG_FILES = ".toml", ".json", ".yaml", ".yml"
 _DECODERS_OWN = "inputs", "outputs", "state"
 
 
@@ -37,9 +38,7 @@ class Generator:
     ) -> None:
         if isinstance(model, str | os.PathLike) and Path(model).is_dir():
             model = exports.decoder_in(Path(model))
-        decoder = (model if isinstance(model, Config) else Config(model)).replace(
-            **config | {"state": "auto"}
-        )
+        decoder = _config(model).replace(**config | {"state": "auto"})
         stated = (
             exports.generation_config_of(decoder.model) if generation_config is None else generation_config
         )
@@ -182,6 +181,12 @@ class Conversation:
             taken.append(token)
             self.tokens = list(taken) if self._stream is stream else self.tokens
             yield token
+
+
+def _config(model: Model) -> Config:
+    if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() in _CONFIG_FILES:
+        return Config.from_file(model)
+    return model if isinstance(model, Config) else Config(model)
 
 
 def _depth(value: Any) -> int:

@@ -68,9 +68,8 @@ class StatePlan:
         return {piece.output: piece.input for piece in self.pieces if piece.output}
 
     def hidden(self, outputs: Collection[str], named: Collection[str] | None) -> set[str]:
-        """The state that results leave out. That of a fixed size stays if `named`, or if there is no more."""
+        """The state that results leave out. That of a fixed size stays if `named`, and any if it is all."""
         state = set(self.fed_back())
-        wanted = named or (outputs if state.issuperset(outputs) else ())
-        return state - {
-            piece.output for piece in self.pieces if piece.kind == "fixed" and piece.output in wanted
-        }
+        if state.issuperset(outputs) and not self.in_place:
+            return set()
+        return state - {p.output for p in self.pieces if p.kind == "fixed" and p.output in (named or ())}
