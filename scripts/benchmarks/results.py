@@ -20,6 +20,7 @@ _ORDER = (
     "pool",
     "batching",
     "paddle",
+    "paddle_models",
     "serving",
     "ensemble",
     "sequences",

@@ -9,8 +9,8 @@ from tensorbind import Config, Predictor
 from tensorbind.paddle.conversion.build import Build
 from tensorbind.paddle.conversion.checking import difference, run
 from tensorbind.paddle.conversion.reference import Data, run_on_paddle
-from tensorbind.paddle.forms.signatures import JSON, signatures
-from tensorbind.paddle.forms.table import Tensor
+from tensorbind.paddle.forms.signatures import JSON, PDMODEL, signatures
+from tensorbind.paddle.forms.table import Tensor, cases
 from tensorbind.paddle.program.source import Source
 from tests.paddle import peers
 from tests.paddle.files import PROGRAMS
@@ -31,15 +31,15 @@ class Trial:
     """Paddle's outputs, or its error."""
 
 
-def trials(chosen, suffix, folder):
+def trials(chosen, suffix, folder, judge=None):
     """A Trial for each pair of an operator's key and its cases."""
     made, described = [], []
-    for key, cases in chosen:
+    for key, own in chosen:
         signature, random, sample = signatures()[key], np.random.default_rng(0), {}
         arguments = [each for each in signature.arguments.values() if each.exists_in(suffix)]
-        listed = [[_described(each, case[each.name], sample, random) for each in arguments] for case in cases]
+        listed = [[_described(each, case[each.name], sample, random) for each in arguments] for case in own]
         described.append({"kind": signature.kinds[suffix], "outputs": signature.outputs, "cases": listed})
-        made.append(Trial(key, cases, sample))
+        made.append(Trial(key, own, sample))
     (folder / "cases.json").write_text(json.dumps(described))
     peers.run(peers.paddle() if suffix == JSON else peers.paddle_2(), PROGRAMS / "cases.py", folder)
 
@@ -50,7 +50,8 @@ def trials(chosen, suffix, folder):
             continue
         trial.counts, trial.source = written, Source((folder / str(number)).read_bytes(), None, trial.key, "")
         # The newest Paddle is the judge, except of operators that only older programs have.
-        jobs.setdefault(peers.paddle_2 if trial.key.startswith("/") else peers.paddle, []).append(trial)
+        usual = peers.paddle_2 if trial.key.startswith("/") else peers.paddle
+        jobs.setdefault(judge or usual, []).append(trial)
     for python, listed in jobs.items():
         results = run_on_paddle(python(), suffix, [(trial.source, [trial.sample]) for trial in listed])
         for trial, (result,) in zip(listed, results, strict=True):
@@ -90,3 +91,24 @@ def faults(trial):
     pairs = zip(owners, trial.expected.values(), found.values(), strict=True)
     differences = [(case, difference(wanted, ours, has_lod)) for case, wanted, ours in pairs]
     return [*build.unverified, *(f"{case}: {fault}" for case, fault in differences if fault)]
+
+
+def with_a_lod(key):
+    """Some of the operator's cases, with a LoD on the first input. None where it makes a LoD of its own."""
+    name, found = next(iter(signatures()[key].arguments)), []
+    for case in cases(key, PDMODEL) if not key.startswith(("/sequence", "distribute")) else ():
+        if isinstance(tensor := case[name], Tensor) and tensor.element in ("float32", "int64"):
+            array, lod = filled(tensor, np.random.default_rng(0))
+            if array.ndim and array.size and not lod and "array" not in tensor.recipe:
+                found.append(case | {name: Tensor(tensor.element, (*tensor.recipe, f"[[0,{len(array)}]]"))})
+    return found[:: len(found) // 4 + 1]
+
+
+def passes_lod_on(trial):
+    """For each case whose first output has as many rows as its first input, whether Paddle gave it a LoD."""
+    assert not isinstance(trial.expected, str), (trial.key, trial.expected)
+    outputs, inputs = list(trial.expected.values()), [each for each in trial.sample.values() if each.lod]
+    pairs = zip(inputs, np.cumsum([0, *trial.counts[:-1]]), strict=False)
+    return {
+        bool(outputs[at].lod) for given, at in pairs if outputs[at].array.shape[:1] == given.array.shape[:1]
+    }

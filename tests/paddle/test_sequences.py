@@ -8,8 +8,6 @@ from tensorbind import paddle as inference
 from tests.paddle import peers
 from tests.paddle.files import FIXTURES, PROGRAMS, assert_same_results
 
-pytestmark = pytest.mark.usefixtures("cache")
-
 MODELS = FIXTURES / "sequences"
 IDS = np.arange(1, 10).reshape(9, 1)
 
@@ -48,7 +46,7 @@ def test_paddle_2_still_gives_the_recorded_results(tmp_path):
         ("text_cnn", [[0, 4, 8]], "'ids'"),
     ],
 )
-def test_a_missing_or_wrong_lod_names_the_input_and_loses_nothing(name, lod, message):
+def test_a_missing_or_wrong_lod_names_the_input_and_loses_nothing(cache, name, lod, message):
     predictor = load(name)
     with pytest.raises(ValueError, match=message):
         classify(predictor, lod)
@@ -56,7 +54,7 @@ def test_a_missing_or_wrong_lod_names_the_input_and_loses_nothing(name, lod, mes
     assert classify(predictor, right).shape()[0] == 2
 
 
-def test_a_batch_of_only_empty_sequences_gives_what_each_gives_among_others():
+def test_a_batch_of_only_empty_sequences_gives_what_each_gives_among_others(cache):
     predictor = load("text_cnn")
     among_others = classify(predictor, [[0, 0, 9]]).copy_to_cpu()[0]
     np.testing.assert_allclose(
@@ -64,7 +62,7 @@ def test_a_batch_of_only_empty_sequences_gives_what_each_gives_among_others():
     )
 
 
-def test_clones_keep_their_own_lods():
+def test_clones_keep_their_own_lods(cache):
     first = load("tagger")
     second = first.clone()
     tags = classify(first, [[0, 4, 9]])
@@ -72,10 +70,17 @@ def test_clones_keep_their_own_lods():
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_the_written_file_keeps_its_offsets_hidden(tmp_path, device):
+def test_the_written_file_keeps_its_offsets_hidden(cache, tmp_path, device):
     path = inference.convert(MODELS, "documents", output=tmp_path / "out.onnx").model
     predictor, lod = tb.create_predictor(tb.Config(path, device=device)), [[0, 1, 3], [0, 4, 4, 9]]
     assert predictor.get_input_names() == ["ids"]
     found, expected = classify(predictor, lod), classify(load("documents"), lod)
     assert found.lod() == [[0, 1, 3]]
     np.testing.assert_allclose(found.copy_to_cpu(), expected.copy_to_cpu(), atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["bag_of_words", "text_cnn"])
+@pytest.mark.parametrize("word", [-1, 30])
+def test_a_word_outside_the_vocabulary_fails_the_run(cache, name, word):
+    with pytest.raises(ValueError, match="out of"):
+        classify(load(name), [[0, 2]], np.array([[3], [word]]))

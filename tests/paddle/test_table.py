@@ -5,8 +5,8 @@ import pytest
 from tensorbind.paddle.forms.signatures import JSON, PDMODEL, entries, signatures
 from tensorbind.paddle.forms.table import cases
 from tensorbind.paddle.lowering.program import LOWERINGS
-from tests.paddle import page
-from tests.paddle.table import faults, trials
+from tests.paddle import page, peers
+from tests.paddle.table import faults, passes_lod_on, trials, with_a_lod
 
 ROWS = [(suffix, key) for suffix in (PDMODEL, JSON) for key in signatures() if any(cases(key, suffix))]
 
@@ -31,6 +31,13 @@ def on_paddle(request, tmp_path_factory):
 @pytest.mark.parametrize(("suffix", "key"), ROWS)
 def test_each_case_gives_paddles_results(on_paddle, suffix, key):
     assert faults(on_paddle[suffix, key]) == []
+
+
+@pytest.mark.slow
+def test_an_operator_passes_on_a_lod_where_it_does_in_paddle_2(tmp_path):
+    chosen = [(key, own) for key in signatures() if (own := with_a_lod(key))]
+    found = {trial.key: passes_lod_on(trial) for trial in trials(chosen, PDMODEL, tmp_path, peers.paddle_2)}
+    assert {key: seen for key, seen in found.items() if seen == {not signatures()[key].shares_lod}} == {}
 
 
 def test_each_operator_has_a_signature_a_lowering_and_cases():

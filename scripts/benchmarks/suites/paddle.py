@@ -10,7 +10,7 @@ streaks of 20 runs, as clients call it.
 
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -43,24 +43,28 @@ class Job:
             "Paddle": [peers.paddle(), PROGRAM, "paddle"],
             "OpenVINO": [peers.openvino(), PROGRAM, "openvino"],
         }[side]
-        files = peers.ocr_models() / f"ch_PP-OCRv4_{self.model}_infer"
-        command += [files, str(self.threads), self.folder / f"{self.model}.npy", *output]
-        log, pipe = self.folder / "errors.log", subprocess.PIPE
-        with log.open("w") as errors:
-            process = subprocess.Popen(
-                command, stdin=pipe, stdout=pipe, stderr=errors, env=peers.environment(), text=True
-            )
-        assert process.stdout is not None
-        if "ready\n" not in process.stdout:
-            raise RuntimeError(f"{side} did not start: {log.read_text()[-2000:]}")
-        return process
+        program = peers.ocr_models() / f"ch_PP-OCRv4_{self.model}_infer" / "inference.pdmodel"
+        command += [program, str(self.threads), self.folder / f"{self.model}.npz", *output]
+        return started(command, self.folder)
+
+
+def started(command: Sequence[str | Path], folder: Path) -> subprocess.Popen[str]:
+    log, pipe = folder / "errors.log", subprocess.PIPE
+    with log.open("w") as errors:
+        process = subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, stderr=errors, env=peers.environment(), text=True
+        )
+    assert process.stdout is not None
+    if "ready\n" not in process.stdout:
+        raise RuntimeError(f"{command[0]} did not start: {log.read_text()[-2000:]}")
+    return process
 
 
 def run(report: Report) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         for model, shape in SHAPES.items():
-            np.save(folder / model, np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32))
+            np.savez(folder / model, x=np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32))
         for threads in sorted({usable_cores(), 1}, reverse=True):
             for model in SHAPES:
                 _steady(report, Job(model, threads, folder))
@@ -71,15 +75,15 @@ def run(report: Report) -> None:
 def _steady(report: Report, job: Job) -> None:
     work = f"{TITLES[job.model]}, {job.threads} thread{'s' * (job.threads > 1)}"
     with _all_sides(job) as processes:
-        contenders = {side: partial(_ask, process, "run") for side, process in processes.items()}
+        contenders = {side: partial(ask, process, "run") for side, process in processes.items()}
         seconds = in_turns(contenders, rounds=11, calls=2, pause=SPIN if job.threads > 1 else 0)
-        for peer, target in (("Paddle", 1.2), ("OpenVINO", 1.0)):
+        for peer, target in (("Paddle", 1.6), ("OpenVINO", 1.0)):
             speed, readings = seconds[peer] / seconds["tensorbind"], scaled(seconds, "ms")
             report.add(work, f"speed over {peer}'s", speed, at_least=target, unit="ms", readings=readings)
         if job.threads == 1 and job.model == "det":
             ours = processes["tensorbind"]
             seconds = in_turns(
-                {way: partial(_ask, ours, way) for way in ("shrink", "run")}, rounds=3, calls=20
+                {way: partial(ask, ours, way) for way in ("shrink", "run")}, rounds=3, calls=20
             )
             measure = "time with try_shrink_memory after every run, over without"
             ratio = seconds["shrink"] / seconds["run"]
@@ -96,11 +100,13 @@ def _all_sides(job: Job) -> Iterator[dict[str, subprocess.Popen[str]]]:
         yield processes
 
 
-def _ask(process: subprocess.Popen[str], line: str) -> None:
+def ask(process: subprocess.Popen[str], line: str) -> str:
     assert process.stdin is not None and process.stdout is not None  # noqa: PT018
     print(line, file=process.stdin, flush=True)
-    if "done\n" not in process.stdout:
-        raise RuntimeError(f"{process.args!r} ended in the middle of the benchmark.")
+    for answer in process.stdout:
+        if answer.startswith("done"):
+            return answer.removeprefix("done")
+    raise RuntimeError(f"{process.args!r} ended in the middle of the benchmark.")
 
 
 def _start_up(report: Report, job: Job) -> None:

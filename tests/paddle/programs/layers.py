@@ -45,7 +45,7 @@ LAYERS = {
     "Transformer": ((4, 2, 1, 1, 8), "line line"),
     "CosineSimilarity|PairwiseDistance|(L1|MSE)Loss": ((), "x y"),
     "(MultiLabelSoftMargin|PoissonNLL)Loss": ((), "x chance"),
-    "MultiMarginLoss": ((), "x label"),
+    "(CrossEntropy|MultiMargin)Loss": ((), "x label"),
     "(HingeEmbedding|SoftMargin)Loss": ((), "x sign"),
     "MarginRankingLoss": ((), "x y sign"),
     "CosineEmbeddingLoss": ((), "x y label"),
@@ -57,7 +57,7 @@ LAYERS = {
 CONTAINERS = "Layer|Module.*|Layer(List|Dict)|Parameter.*|Sequential|RNNCellBase"
 # paddle2onnx converts none of these either.
 LEFT_OUT = (
-    "(BCE|BCEWithLogits|CrossEntropy|CTC|HSigmoid|KLDiv|MultiLabelMargin|NLL|RNNT|SmoothL1)Loss|Fold|Fractional.*|"
+    "(BCE|BCEWithLogits|CTC|HSigmoid|KLDiv|MultiLabelMargin|NLL|RNNT|SmoothL1)Loss|Fold|Fractional.*|"
     "AdaptiveLogSoftmaxWithLoss|LPPool.*|MaxUn[pP]ool.*|SpectralNorm|SyncBatchNorm"
 )
 

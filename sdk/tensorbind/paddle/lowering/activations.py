@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from tensorbind.paddle.lowering.call import Call, lowers
 from tensorbind.paddle.lowering.writer import CannotLowerError, Value, Writer
 
@@ -68,8 +70,29 @@ def activation(g: Writer, op: Call) -> Value:
 def softmax(g: Writer, op: Call) -> Value:
     if op.key == "softmax":
         return g("Softmax", op.x, axis=op.axis)
-    # Paddle counts a value as at most 64 below the largest.
-    return g("LogSoftmax", g("Max", op.x - op.x.reduce("Max", op.axis, keep=True), -64), axis=op.axis)
+    return _log_softmax(g, op.x, op.axis)
+
+
+def _log_softmax(g: Writer, x: Value, axis: int) -> Value:
+    """Paddle counts a value as at most 64 below the largest."""
+    return g("LogSoftmax", g("Max", x - x.reduce("Max", axis, keep=True), -64), axis=axis)
+
+
+@lowers("cross_entropy_with_softmax")
+def cross_entropy(g: Writer, op: Call) -> tuple[Value, Value]:
+    logs = _log_softmax(g, op.input, op.axis) if op.use_softmax else g("Log", op.input)
+    if op.soft_label:
+        loss = -(logs * op.label).reduce("Sum", op.axis, keep=True)
+    else:
+        labels = op.label.cast(np.int64)
+        is_ignored = labels.equals(op.ignore_index)
+        loss = g(
+            "Where",
+            is_ignored,
+            0,
+            -g("GatherElements", logs, g("Where", is_ignored, 0, labels), axis=op.axis),
+        )
+    return g("Exp", logs), loss
 
 
 @lowers("prelu")

@@ -33,9 +33,9 @@ def full_int_array(g: Writer, op: Call) -> Value:
     return g.constant(op.value, op.dtype)
 
 
-@lowers("full_like")
+@lowers("full_like", "/fill_zeros_like")
 def full_like(g: Writer, op: Call) -> Value:
-    return g.fill(op.value, op.dtype or op.x.dtype, op.x.shape())
+    return g.fill(op.get("value", 0), op.get("dtype") or op.x.dtype, op.x.shape())
 
 
 @lowers("full_batch_size_like")

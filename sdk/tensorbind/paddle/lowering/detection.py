@@ -8,7 +8,7 @@ import numpy as np
 from tensorbind.paddle.lowering import segments
 from tensorbind.paddle.lowering.call import Call, lowers
 from tensorbind.paddle.lowering.suppression import Rule, area, corners, suppress
-from tensorbind.paddle.lowering.writer import CannotLowerError, Value, Writer
+from tensorbind.paddle.lowering.writer import END, CannotLowerError, Value, Writer
 
 _MOST_GROWTH = math.log(1000 / 16)
 
@@ -129,6 +129,32 @@ def roi_align(g: Writer, op: Call) -> Value:
     samples = g("Ceil", (scaled.part(1, 2, 4) - scaled.part(1, 0, 2)) / [op.pooled_width, op.pooled_height])
     is_flat = samples.reduce("Prod", 1).equals(0)
     return pooled * g("Where", is_flat, g.constant(math.nan, pooled.dtype), 1).unsqueeze(1, 2, 3)
+
+
+@lowers("yolo_box")
+def yolo_box(g: Writer, op: Call) -> tuple[Value, Value]:
+    anchors = np.reshape(op.anchors, (-1, 1, 1, 2))
+    pictures, count, grid = op.x.size(0), len(anchors), op.x.shape(2)
+    overlaps, rest = op.x.part(1, 0, count), op.x.part(1, count * op.iou_aware, END)
+    x = rest.reshape(pictures, count, 5 + op.class_num, grid).transpose(0, 1, 3, 4, 2)
+    confidence = g("Sigmoid", x.part(4, 4, 5))
+    if op.iou_aware:
+        weighed = g("Pow", g("Sigmoid", overlaps).unsqueeze(4), op.iou_aware_factor)
+        confidence = g("Pow", confidence, 1 - op.iou_aware_factor) * weighed
+
+    # From here on, a pair is along x and then y.
+    cells = g("NonZero", g.fill(True, bool, grid))[[1, 0]].transpose(1, 0).reshape(grid, 2).cast(x.dtype)
+    limits = g("Gather", op.img_size, [[[[1, 0]]]], axis=1).cast(x.dtype)
+    unit = limits / grid[[1, 0]].cast(x.dtype)
+    centres = (cells + g("Sigmoid", x.part(4, 0, 2)) * op.scale_x_y - (op.scale_x_y - 1) / 2) * unit
+    halves = g("Exp", x.part(4, 2, 4)) * (anchors / op.downsample_ratio / 2) * unit
+    low, high = centres - halves, centres + halves
+    if op.clip_bbox:
+        low, high = g("Max", low, 0), g("Min", high, limits - 1)
+    is_dropped, total = confidence < op.conf_thresh, grid.reduce("Prod") * count
+    boxes = g("Where", is_dropped, 0, g("Concat", low, high, axis=4))
+    scores = g("Where", is_dropped, 0, confidence) * g("Sigmoid", x.part(4, 5, END))
+    return boxes.reshape(pictures, total, 4), scores.reshape(pictures, total, op.class_num)
 
 
 @lowers("generate_proposals")

@@ -18,10 +18,12 @@ def _sliced(g: Writer, x: Value, op: Call, steps: Any, dropped: Sequence[int]) -
         ends = g.constant(np.where(is_index & (starts.constant == -1), END, ends.constant))
     elif dropped:
         ends = g("Where", starts.equals(-1) & g.constant(is_index), END, ends)
+    if steps and op.key.startswith("/"):  # Paddle 2 stores x[::-1] with -1 for its end.
+        ends = g("Where", ends.equals(-1) & (g.sizes(steps) < 0), -END, ends)
     return g("Slice", x, starts, ends, op.axes, g.sizes(steps) if steps else None) if op.axes else x
 
 
-@lowers("slice", "strided_slice")
+@lowers("slice", "strided_slice", "/strided_slice")
 def slice_(g: Writer, op: Call) -> Value:
     x = op.get("x") or op.input
     if x.is_array:

@@ -1,6 +1,7 @@
 """Convolutions, normalisations, products and embeddings."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -116,7 +117,13 @@ def group_norm(g: Writer, op: Call) -> Value:
     return channels_first(op.x, op.data_format, normalise)
 
 
-@lowers("matmul", "/matmul", "bmm")
+@lowers("affine_channel")
+def affine_channel(g: Writer, op: Call) -> Value:
+    trailing = [1] * (op.x.rank - 2 if op.data_layout == "NCHW" else 0)
+    return g("Add", op.x * op.scale.reshape(-1, trailing), op.bias.reshape(-1, trailing))
+
+
+@lowers("matmul", "/matmul", "bmm", "mv")
 def matmul(g: Writer, op: Call) -> Value:
     def operand(value: Value, is_transposed: bool) -> Value:
         last = value.rank - 1
@@ -161,6 +168,10 @@ def embedding(g: Writer, op: Call) -> Value:
         cleared[op.padding_idx] = 0
         table = g.constant(cleared)
     if op.padding_idx == -1 or is_stored:
-        return table[ids]
+        shape = op.results[0][0].shape
+        has_one_a_row = table.constant is not None and len(shape) > 1 and set(shape[1:-1]) <= {1}
+        return replace(
+            table[ids], looked_up=(table, ids.cast(np.int64).reshape(-1)) if has_one_a_row else None
+        )
     is_padding = ids.equals(op.padding_idx)
     return g("Where", is_padding.unsqueeze(-1), 0, table[g("Where", is_padding, 0, ids)])

@@ -61,6 +61,11 @@ def p_norm(g: Writer, op: Call) -> Value:
     return op.like_declared(result) if (op.asvector or op.x.rank == 1) and not op.keepdim else result
 
 
+@lowers("norm")
+def normalise(g: Writer, op: Call) -> Value:
+    return g("Div", op.x, g("Sqrt", op.x.reduce("SumSquare", op.axis, keep=True) + op.epsilon))
+
+
 @lowers("dist")
 def distance(g: Writer, op: Call) -> Value:
     return op.like_declared(_norm(g, op.x - op.y, op.p, [], False))

@@ -1,8 +1,13 @@
 """Rows that offsets divide into segments. Time and memory are linear in the rows, however uneven."""
 
+from collections.abc import Callable
+from dataclasses import replace
+
 import numpy as np
 
-from tensorbind.paddle.lowering.writer import Value, Writer
+from tensorbind.paddle.lowering.writer import END, Value, Writer
+
+_BLOCK = 1024
 
 
 def offsets_of(g: Writer, lengths: Value) -> Value:
@@ -29,7 +34,11 @@ def rows_of(g: Writer, offsets: Value) -> tuple[Value, Value]:
 
 def checked(x: Value, offsets: Value) -> Value:
     """`x`, unless the offsets do not end at its row count: then the run fails."""
-    return x.reshape(offsets[-1:], x.shape(1))
+    result = x.reshape(offsets[-1:], x.shape(1))
+    if not x.looked_up:
+        return result
+    table, ids = x.looked_up
+    return replace(result, looked_up=(table, ids.reshape(offsets[-1:])))
 
 
 def with_last_row(g: Writer, x: Value, filler: float | Value) -> Value:
@@ -41,3 +50,24 @@ def padded_places(g: Writer, offsets: Value, width: Value | int) -> Value:
     """The rows of each segment side by side, and then -1."""
     places = offsets[:-1].unsqueeze(1) + g.count(width)
     return g("Where", places < offsets[1:].unsqueeze(1), places, -1)
+
+
+def over_rows(g: Writer, x: Value, places: Value, work: Callable[[Value], Value], *, has_gaps: bool) -> Value:
+    """`work` applied to `x[places]`, in blocks that stay in the CPU's caches. A gap, -1, reads zeros.
+
+    `places` is a matrix, and `work` gives one row for each of its rows.
+    """
+    rows = x
+    if x.looked_up:  # The rows come straight from the table, and `x` need never be made.
+        rows, ids = x.looked_up
+        # An id outside the table fails the run, as in Paddle, even if it would reach the added row.
+        ids = g("Where", (ids < 0) | (ids >= rows.size(0)), END, ids)
+        places = with_last_row(g, ids, -1)[places]
+    if has_gaps:
+        rows = with_last_row(g, rows, 0)
+    total = places.size(0)
+    count = g("Size", places) / _BLOCK + 1
+    each = (total + count - 1) / count
+    blocks = g("Pad", places, g.sizes(0, 0, count * each - total, 0)).reshape(count, each, places.size(1))
+    results = g.stacked(count, lambda turn: work(rows[blocks[turn]]))
+    return results.reshape(count * each, results.shape(2))[:total]

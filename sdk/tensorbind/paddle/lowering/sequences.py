@@ -29,6 +29,13 @@ def pool(g: Writer, op: Call) -> Value:
         result = segments.with_last_row(g, x, op.pad_value)[g("Where", lengths > 0, places, -1)]
     else:
         result = _pooled(g, x, offsets, is_max=op.pooltype == "MAX")
+        # A looked-up row may have axes of 1 that the table's does not.
+        sizes = (
+            [*[1] * (op.x.rank - 2), result.size(-1)]
+            if x.looked_up
+            else [x.size(axis) for axis in range(1, op.x.rank)]
+        )
+        result = result.reshape(lengths.size(0), sizes)
         if op.pooltype in ("AVERAGE", "SQRT"):
             result = result / (
                 g("Sqrt", column.cast(x.dtype)) if op.pooltype == "SQRT" else column.cast(x.dtype)
@@ -42,11 +49,11 @@ def _pooled(g: Writer, x: Value, offsets: Value, *, is_max: bool) -> Value:
     owners, numbers = segments.rows_of(g, segments.offsets_of(g, (lengths + (_RUN - 1)) / _RUN))
     places = (offsets[owners] + numbers * _RUN).unsqueeze(1) + np.arange(_RUN)
     ends = offsets[owners + 1].unsqueeze(1)
-    if is_max:
-        runs = x[g("Min", places, ends - 1)].reduce("Max", 1)
-    else:
-        runs = segments.with_last_row(g, x, 0)[g("Where", places < ends, places, -1)].reduce("Sum", 1)
-    start = g.fill(neutral, x.dtype, lengths.shape(), x.shape(1))
+    places = g("Min", places, ends - 1) if is_max else g("Where", places < ends, places, -1)
+    runs = segments.over_rows(
+        g, x, places, lambda rows: rows.reduce("Max" if is_max else "Sum", 1), has_gaps=not is_max
+    )
+    start = g.fill(neutral, x.dtype, lengths.shape(), runs.shape(1))
     return scatter_rows(g, start, owners, runs, "max" if is_max else "add")
 
 
@@ -69,10 +76,12 @@ def convolution(g: Writer, op: Call) -> Value:
         raise CannotLowerError("with paddingTrainable, or a contextStride other than 1")
     x, offsets = _packed(g, op.x)
     owners = segments.segment_of_each_row(g, offsets).unsqueeze(1)
-    places = g.count(x.size(0)).unsqueeze(1) + (np.arange(op.contextLength) + op.contextStart)
-    is_inside = (places >= offsets[owners]) & (places < offsets[owners + 1])
-    contexts = segments.with_last_row(g, x, 0)[g("Where", is_inside, places, -1)]
-    return g("MatMul", g("Flatten", contexts), op.filter)
+    places = g.count(offsets[-1]).unsqueeze(1) + (np.arange(op.contextLength) + op.contextStart)
+    places = g("Where", (places >= offsets[owners]) & (places < offsets[owners + 1]), places, -1)
+    result = segments.over_rows(
+        g, x, places, lambda rows: g("MatMul", g("Flatten", rows), op.filter), has_gaps=True
+    )
+    return result.reshape(places.size(0), op.filter.size(1))
 
 
 @lowers("/sequence_expand")

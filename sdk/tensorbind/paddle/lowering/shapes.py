@@ -1,5 +1,6 @@
 """Operators that reshape, join, split or repeat."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,9 @@ def numel(g: Writer, op: Call) -> Value:
 
 @lowers("reshape")
 def reshape(g: Writer, op: Call) -> Value:
-    return g("Reshape", op.x, g.sizes(op.shape))
+    result, source = g("Reshape", op.x, g.sizes(op.shape)), op.x.looked_up
+    keeps_rows = source and op.shape in ([-1, source[0].declared[1]], [0, source[0].declared[1]])
+    return replace(result, looked_up=source) if keeps_rows else result
 
 
 @lowers("transpose")

@@ -48,6 +48,8 @@ class Value:
     lod: LoD = ()
     is_sizes: bool = False
     """Whether it is known to be a vector of int64."""
+    looked_up: "tuple[Value, Value] | None" = None
+    """A stored table and a vector of ids, if each of its rows is the table's row for one id."""
 
     __add__, __radd__ = _operator("Add"), _operator("Add", reflected=True)
     __sub__, __rsub__ = _operator("Sub"), _operator("Sub", reflected=True)
@@ -252,6 +254,14 @@ class Writer:
         operands = [None, condition.reshape(), *state]
         made = self.several("Loop", operands, [v.dtype for v in state], body=self._subgraph(body, inputs)[0])
         return [replace(new, is_array=old.is_array) for new, old in zip(made, state, strict=True)]
+
+    def stacked(self, count: Value, step: Callable[[Value], Value]) -> Value:
+        """The results of `step` for 0, 1 and so on, along a new first axis."""
+        turn, again = self.new(np.int64), self.new(bool)
+        body, (_, result) = self._subgraph(
+            lambda: [again, step(turn)], [turn.describe([]), again.describe([])]
+        )
+        return self("Loop", self.scalar(count), True, dtype=result.dtype, body=body)
 
     def _subgraph(self, write: Callable[[], Sequence[Value]], inputs: list[Any]) -> tuple[Any, list[Value]]:
         outer, self.nodes = self.nodes, []
