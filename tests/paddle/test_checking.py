@@ -13,6 +13,7 @@ from tensorbind.errors import MissingDependencyError
 from tensorbind.paddle.conversion import workers
 from tensorbind.paddle.errors import MismatchError
 from tensorbind.paddle.lowering.program import LOWERINGS
+from tensorbind.paddle.program.schema import ProgramMessage
 from tests.paddle import peers
 from tests.paddle.files import FIXTURES, JSON_MODELS, PDMODELS, run
 from tests.paddle.handmade import chain, op, write
@@ -186,3 +187,47 @@ def test_a_model_from_memory_is_checked_off_the_disk(paddle, empty_cache, tmp_pa
     config.set_model_buffer(program, len(program), b"", 0)
     np.testing.assert_array_equal(run(inference.create_predictor(config), X), np.maximum(X, 0))
     assert (set(in_memory), empty_cache.exists()) == ({True}, False)
+
+
+@pytest.fixture(scope="module")
+def json_converter():
+    return peers.json_converter()
+
+
+@pytest.mark.slow
+def test_the_converter_of_json_programs_serves_as_paddle_too(json_converter, empty_cache, tmp_path):
+    empty_cache.mkdir()
+    (empty_cache / "paddle2onnx-2").symlink_to(json_converter.parents[1])
+    program = (JSON_MODELS / "pair.json").read_text()
+    (tmp_path / "model.json").write_text(
+        program.replace('"1.add"', '"1.atan2"').replace('"1.atan2"', '"1.add"', 1)
+    )
+    conversion = inference.convert(tmp_path / "model.json", JSON_MODELS / "pair.pdiparams")
+    assert (conversion.unverified, conversion.checked) == (["atan2"], True)
+    with pytest.raises(RuntimeError, match="cannot convert its operator lgamma"):
+        inference.convert(JSON_MODELS, "unconvertible")
+
+
+@pytest.mark.slow
+def test_sizes_that_paddle2onnx_builds_in_stay_fixed(paddle, tmp_path):
+    path = chain(
+        tmp_path,
+        ("temporal_shift", {"seg_num": 1, "shift_ratio": 0.25, "data_format": "NCHW"}),
+        shape=[-1, 8, 3, 3],
+    )
+    assert inference.convert(path, python=paddle).fixed_sizes == {"x": [-1, 8, 3, 3]}
+
+
+@pytest.mark.slow
+def test_a_form_in_a_branch_that_no_sample_takes_is_checked_alone(paddle, tmp_path):
+    program = ProgramMessage.FromString((PDMODELS / "branching.pdmodel").read_bytes())
+    (step,) = (each for each in program.blocks[1].operators if each.type == "scale")
+    step.type = "relu6"
+    step.ClearField("attributes")
+    step.attributes.add(name="threshold", kind=1, real=0.25)
+    del step.inputs[: next(at for at, slot in enumerate(step.inputs) if slot.name == "X")]
+    (tmp_path / "model.pdmodel").write_bytes(program.SerializeToString())
+    with pytest.raises(MismatchError, match="operator relu6"):
+        inference.convert(
+            tmp_path / "model.pdmodel", PDMODELS / "branching.pdiparams", python=paddle, inputs={"x": X}
+        )

@@ -84,3 +84,10 @@ def test_the_written_file_keeps_its_offsets_hidden(cache, tmp_path, device):
 def test_a_word_outside_the_vocabulary_fails_the_run(cache, name, word):
     with pytest.raises(ValueError, match="out of"):
         classify(load(name), [[0, 2]], np.array([[3], [word]]))
+
+
+def test_an_output_that_is_chosen_alone_keeps_its_lod(cache):
+    conversion = inference.convert(MODELS, "tagger")
+    predictor = tb.create_predictor(tb.Config(conversion.model, outputs=conversion.outputs[3:]))
+    assert predictor.get_output_names() == conversion.outputs[3:]
+    assert classify(predictor, [[0, 4, 9]]).lod() == [[0, 2, 5]]

@@ -2,6 +2,7 @@ import numpy as np
 import onnx
 import pytest
 
+from tensorbind.tools.rewrite import rewrite
 from tests.passes.models import assert_equivalent, build, operators, unchecked
 from tests.support import graphs
 
@@ -124,3 +125,15 @@ def test_subnormal_weights_go_only_where_something_outweighs_them():
         True,
     ]
     assert_equivalent(model, changed, (2, 2, 3, 3))
+
+
+def test_a_large_bias_that_is_computed_from_constants_is_folded_and_passes_its_check():
+    model = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["": 18]> g (float[N, 2, H, W] x) => (float[N, 200, H, W] y) {'
+        "axes = Constant <value = int64[2] {1, 2}> () u = Unsqueeze(b, axes) c = Conv(x, w) y = Add(c, u) }"
+    )
+    for name, shape in {"w": (200, 2, 1, 1), "b": (200,)}.items():
+        values = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
+    result = rewrite(model)
+    assert (result.applied, result.rejected) == ({"fold_output_scales": 1}, {})

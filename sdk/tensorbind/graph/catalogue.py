@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-VERSION = 11
+VERSION = 12
 """Raise this when a pass changes, so that cached models are rewritten."""
 
 

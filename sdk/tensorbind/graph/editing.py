@@ -202,12 +202,17 @@ class Graph:
         `shapes`, and `floats` gives those of float32 values that they lack.
         """
         old = sorted({id(node): node for node in old}.values(), key=lambda node: self._nodes[id(node)][0])
-        rewrite = verification.Rewrite(self._model, old, new, self.stored, self._values)
+        rewrite = verification.Rewrite(self._model, old, new, self._known, self._values)
         if fault := rewrite.fault(self._load, facts or self.shapes, floats or {}):
             self.refusals.append(fault)
             return False
         self.swap(old, new)
         return True
+
+    def _known(self, name: str) -> TensorProto | None:
+        """A constant that a pass has folded is no input of the check, which would make up its values."""
+        value = self._folded.get(name)
+        return self.stored(name) if value is None else numpy_helper.from_array(value, name)
 
     def swap(self, old: Sequence[NodeProto], new: Sequence[NodeProto]) -> None:
         """Like `replace`, for a caller that has made a check of its own."""

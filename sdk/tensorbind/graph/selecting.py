@@ -14,6 +14,7 @@ from tensorbind.graph.building import Builder
 from tensorbind.graph.operators import FLOAT_TYPES
 from tensorbind.graph.shapes import GraphShapes
 from tensorbind.graph.sizes import Dim, symbols_of
+from tensorbind.graph.specs import lod_owner
 from tensorbind.graph.walking import ordered, rename, subgraphs
 
 _OLDEST_OPSET = 11
@@ -29,6 +30,8 @@ def select_outputs(
     input of rank 2 with "mask" in its name is one, and is 0 at padding.
     """
     selection, graph = _Selection(model, masks), model.graph
+    whole = {name for name, how in wanted.items() if how == "all"}
+    wanted = {**wanted, **{value.name: "all" for value in graph.output if lod_owner(value.name) in whole}}
     outputs = [selection.output(name, how) for name, how in wanted.items()]
     nodes, needed = [], set(wanted)
     for node in reversed(ordered([*graph.node, *selection.add.nodes])):

@@ -117,6 +117,11 @@ def offsets_name(name: str, level: int) -> str:
     return f"{name}@lod{level}"
 
 
+def lod_owner(name: str) -> str | None:
+    """The reverse of `offsets_name`."""
+    return name.rpartition("@lod")[0] or None
+
+
 def has_hidden_offsets(specs: Iterable[TensorSpec]) -> bool:
     names = {spec.name for spec in specs}
     return any(offsets_name(name, 0) in names for name in names)

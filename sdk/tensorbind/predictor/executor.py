@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from tensorbind.errors import ConfigError
-from tensorbind.graph.specs import has_hidden_offsets
+from tensorbind.graph.specs import has_hidden_offsets, lod_owner
 from tensorbind.graph.state_plan import StatePlan
 from tensorbind.memory.cuda.stream import Stream
 from tensorbind.predictor.guard import Guard
@@ -57,7 +57,8 @@ class Executor:
         self._gpu = CudaRunner(session, growing, callers_stream) if place.is_cuda else None
         self.runner = runner = self._gpu or Runner(session, growing)
         # State that `outputs` does not name is fed back, and not shown.
-        shown = [spec for spec in session.outputs if config.outputs is None or spec.name in config.outputs]
+        asked = config.outputs
+        shown = [s for s in session.outputs if asked is None or s.name in asked or lod_owner(s.name) in asked]
         self._specs = session.inputs, shown
         if plan:
             hidden = plan.hidden([spec.name for spec in session.outputs], config.outputs)

@@ -36,6 +36,8 @@ from tensorbind.paddle.lowering.writer import OPSET, CannotLowerError, Value, Wr
 from tensorbind.paddle.program.model import COPY, IF, WHILE, Operation, Program, Variable, walk
 
 _IR_VERSION = 8
+# What a lowering raises on a damaged operation.
+_MISFITS = ArithmeticError, AssertionError, AttributeError, LookupError, StopIteration, TypeError, ValueError
 
 Scope: TypeAlias = dict[str, Value]
 # Writes an operation that has no lowering, and gives the variables that it sets.
@@ -149,14 +151,7 @@ class Lowered:
                     f"{operation.kind} {form}. Export the model without that, or run it on Paddle."
                     + "".join(f" {each}" for each in details)
                 ) from None
-            except (
-                ArithmeticError,
-                AssertionError,
-                AttributeError,
-                LookupError,
-                TypeError,
-                ValueError,
-            ) as error:
+            except _MISFITS as error:
                 raise ConversionError(
                     f"{self._origin} cannot run here: its operator {operation.kind} has inputs or "
                     f"attributes that do not fit it ({type(error).__name__}: {error!s:.200}). "
