@@ -4,18 +4,17 @@ import numpy as np
 import pytest
 
 from tensorbind import paddle as inference
-from tests.paddle import peers
 from tests.paddle.handmade import op, write
 
 # The first two overlap.
 BOXES = np.array([[0, 0, 10, 10], [1, 1, 11, 11], [20, 20, 30, 30]], "f")
 
 
-def suppression(folder, **outputs):
+def suppression(folder):
     variables = {"boxes": [-1, 3, 4], "scores": [-1, 1, 3], "found": [-1, 6]}
     variables |= {"counts": ("int32", [-1]), "index": ("int32", [-1, 1])}
     limits = {"background_label": -1, "score_threshold": 0.3, "nms_top_k": 9, "keep_top_k": 9}
-    results = {"Out": "found", "NmsRoisNum": "counts", **outputs}
+    results = {"Out": "found", "NmsRoisNum": "counts", "Index": "index"}
     node = op("multiclass_nms3", {"BBoxes": "boxes", "Scores": "scores"}, results, **limits)
     return write(folder, variables, "boxes scores", "found counts", node)
 
@@ -34,18 +33,11 @@ def feed(scores):
     ids=["none", "one", "a batch"],
 )
 def test_each_picture_gets_its_boxes_best_first(cache, tmp_path, scores, kept):
-    predictor = inference.create_predictor(inference.Config(suppression(tmp_path, Index="index")))
+    predictor = inference.create_predictor(inference.Config(suppression(tmp_path)))
     results = predictor.predict(feed(scores))
     rows = [[0, own[at], *BOXES[at]] for own, places in zip(scores, kept, strict=True) for at in places]
     np.testing.assert_array_equal(results["found"], np.array(rows, "f").reshape(-1, 6), strict=True)
     assert results["counts"].tolist() == list(map(len, kept))
-
-
-@pytest.mark.slow
-def test_with_no_output_for_the_indices_an_empty_result_is_as_in_paddle(tmp_path, request):
-    python, inputs = peers.paddle(), [feed([[0, 0, 0]]), feed([[0, 0, 0]] * 2), feed([[0, 1, 0], [0, 0, 0]])]
-    request.getfixturevalue("cache")  # Not sooner, as Paddle's environment is in the usual one.
-    assert inference.convert(suppression(tmp_path, Index=""), python=python, inputs=inputs).checked
 
 
 def test_each_box_is_read_from_its_own_picture(cache, tmp_path):

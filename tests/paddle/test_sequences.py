@@ -7,6 +7,7 @@ import tensorbind as tb
 from tensorbind import paddle as inference
 from tests.paddle import peers
 from tests.paddle.files import FIXTURES, PROGRAMS, assert_same_results
+from tests.paddle.handmade import op, write
 
 MODELS = FIXTURES / "sequences"
 IDS = np.arange(1, 10).reshape(9, 1)
@@ -69,7 +70,7 @@ def test_clones_keep_their_own_lods(cache):
     assert (classify(second, [[0, 1, 2, 9]]).lod(), tags.lod()) == ([[0, 1, 2, 9]], [[0, 4, 9]])
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.card)])
 def test_the_written_file_keeps_its_offsets_hidden(cache, tmp_path, device):
     path = inference.convert(MODELS, "documents", output=tmp_path / "out.onnx").model
     predictor, lod = tb.create_predictor(tb.Config(path, device=device)), [[0, 1, 3], [0, 4, 4, 9]]
@@ -91,3 +92,14 @@ def test_an_output_that_is_chosen_alone_keeps_its_lod(cache):
     predictor = tb.create_predictor(tb.Config(conversion.model, outputs=conversion.outputs[3:]))
     assert predictor.get_output_names() == conversion.outputs[3:]
     assert classify(predictor, [[0, 4, 9]]).lod() == [[0, 2, 5]]
+
+
+@pytest.mark.gpu
+def test_offsets_reach_the_device_and_come_back(cache, tmp_path):
+    last = op("sequence_pool", {"X": "ids"}, {"Out": "last"}, pooltype="LAST")
+    variables = {name: [-1, 1] for name in ("ids", "same", "last")}
+    path = write(tmp_path, variables, "ids", "same last", op("relu", {"X": "ids"}, {"Out": "same"}), last)
+    predictor = tb.create_predictor(tb.Config(inference.convert(path).model, device="cuda"))
+    for offsets, ends in ([0, 4, 9], [4, 9]), ([0, 2, 9], [2, 9]), ([0, 0, 9], [0, 9]):
+        assert classify(predictor, [offsets], IDS.astype("f")).lod() == [offsets]
+        assert predictor.get_output_handle("last").copy_to_cpu().ravel().tolist() == ends

@@ -76,9 +76,6 @@ def multiclass_nms(g: Writer, op: Call) -> tuple[Value, ...]:
     has_any = (g("Size", groups) > 0) & g.constant(op.nms_top_k != 0)
     out, index, counts = g.branch(has_any, detections, nothing)
     out = out.reshape(out.size(0), 6)
-    if not op.results[1]:  # With no output for the indices, Paddle marks an empty result in another way.
-        marks = g.constant([[-1]], out.dtype), g.count(pictures).equals(0).cast(np.int32)
-        out, counts = g.branch(g("Size", index) > 0, lambda: (out, counts), lambda: marks)
     return out, index.cast(np.int32).reshape(g("Size", index), 1), counts
 
 
