@@ -228,3 +228,35 @@ def test_a_client_that_leaves_gives_up_its_place_in_the_step(gate, serve):
     gate.opened.set()
     assert_array_equal(first.result()["y"], X * 6)
     assert gate.batches == [["first"], ["first"]]
+
+
+def test_an_output_has_the_labels_of_the_step_that_makes_it(serve, tmp_path):
+    labelled = {"b/config.pbtxt": 'output { name: "y" label_filename: "names" }', "b/names": "p\nq\nr\ns"}
+    outer = chain(("m", {"x": "x"}, {"y": "y"}), x="FP32 [4]", y="FP32 [4]", name="all")
+    server = serve(STEPS | labelled | chain(FIRST, SECOND) | outer, allow_model_control=True)
+    with Client("http", server) as client:
+        asked = [client.module.InferRequestedOutput("y", class_count=1)]
+        for label in b"s", b"new":
+            best = client.infer("all", client.inputs({"x": X[0]}), outputs=asked).as_numpy("y")
+            assert best == b"18.000000:3:" + label
+            zoo.write(tmp_path, {"b/names": "p\nq\nr\nnew"})
+            client.load_model("b")
+
+
+def test_a_failure_says_if_the_state_has_moved_on(serve):
+    steps = ("total", {"id": "id"}, {"y": "y"}), ("look", {"ids": "row"}, {"rows": "rows"})
+    tensors = {"id": "INT64 [1]", "row": "INT64 [1]"}, {"y": "FP32 [1]", "rows": "FP32 [-1, 2]"}
+    files = {"total/model.onnx": zoo.accumulator(), "total/tensorbind.toml": zoo.STATE_CONFIG}
+    server = serve(files | {"look.onnx": zoo.lookup(), "m/config.pbtxt": zoo.ensemble(*tensors, *steps)})
+
+    def step(index, row, **options):
+        body = json_request({"id": np.array([index]), "row": np.array([row])})
+        answer = call(
+            server, "/v2/models/m/infer", body | {"parameters": {"sequence_id": 1, **options}}
+        ).json()
+        return answer.get("error") or answer["outputs"][0]["data"]
+
+    assert step(1, 0, sequence_start=True) == [2]
+    assert "do not send it again" not in step(99, 0)
+    assert "Step 1 ('total') has taken the request into its state, so do not send it again" in step(1, 99)
+    assert step(1, 0) == [6]

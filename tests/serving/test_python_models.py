@@ -2,6 +2,7 @@ import json
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,16 @@ from tritonclient.utils import InferenceServerException
 from tensorbind.errors import ModelError
 from tensorbind.serving import start_server
 from tests.serving import zoo
-from tests.serving.clients import SERVICE, Client, call, deaf_channel, grpc_request, metric, wait_until
+from tests.serving.clients import (
+    SERVICE,
+    Client,
+    call,
+    deaf_channel,
+    grpc_request,
+    json_request,
+    metric,
+    wait_until,
+)
 
 SOURCES = Path(__file__).with_name("python_models")
 OBEDIENT = {
@@ -26,13 +36,19 @@ DOUBLED = zoo.ensemble(
     ("repeat", {"count": "count"}, {"x": "x"}),
     ("scale", {"x": "x"}, {"y": "y"}),
 )
+COUNTED = zoo.ensemble(
+    {"count": "INT32 [1]"},
+    {"x": "FP32 [1, -1]"},
+    ("counter", {"step": "count"}, {"total": "total"}),
+    ("repeat", {"count": "total"}, {"x": "x"}),
+)
 
 
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
     folder = shutil.copytree(SOURCES, tmp_path_factory.mktemp("python") / "models")
     files = {"two.onnx": zoo.sum_and_difference(), "scale.onnx": zoo.scale(), "doubled/config.pbtxt": DOUBLED}
-    return zoo.write(folder, files)
+    return zoo.write(folder, files | {"counted/config.pbtxt": COUNTED})
 
 
 @pytest.fixture(scope="module")
@@ -148,6 +164,14 @@ def test_a_model_is_told_what_triton_tells_it(client, repository):
             "Input 'x' takes FP32, but it came as FP64.",
         ),
         ("'exec(decoupled=True)' in call('repeat', ['x'], count=np.int32([1])).error().message()", True),
+        ("values(call(b'scale', [b'y'], x=np.ones((1, 4), np.float32)))", [[[2, 2, 2, 2]]]),
+        ("values(call(Name.SCALE, [Name.Y], x=np.ones((1, 4), np.float32)))", [[[2, 2, 2, 2]]]),
+        (
+            "pb_utils.InferenceResponse([pb_utils.Tensor(Name.VALUE, np.array(['1']))], None, {'n': Name.Y})",
+            1,
+        ),
+        ("[pb_utils.is_model_ready(b'two', b'1'), pb_utils.TritonError(b'No.').message()]", [True, "No."]),
+        ("__import__('sys').argv[1:]", []),
         ("'calls itself' in call('obedient', ['value']).error().message()", True),
     ],
 )
@@ -214,6 +238,49 @@ def test_a_model_that_holds_its_interpreter_holds_up_nothing_else(server, rpc):
     assert evaluate(rpc, "1") == 1
 
 
+def test_a_crash_is_noticed_although_the_model_has_forked_and_ends_its_children(rpc):
+    child = psutil.Process(evaluate(rpc, "os.fork() or (time.sleep(60), os._exit(0))"))
+    with pytest.raises(InferenceServerException, match="ended with status 1"):
+        evaluate(rpc, "os._exit(1)", client_timeout=30)
+    with suppress(psutil.NoSuchProcess):
+        wait_until(lambda: child.status() == psutil.STATUS_ZOMBIE, 10)
+
+
+def test_steps_that_read_one_tensor_may_each_write_to_it(serve):
+    code = """
+import triton_python_backend_utils as pb_utils
+class TritonPythonModel:
+    def execute(self, requests):
+        x, z = (tensor.as_numpy() for tensor in requests[0].inputs())
+        x += 1
+        return [pb_utils.InferenceResponse([pb_utils.Tensor("y", x * z)])]
+"""
+    config = " ".join(
+        f'{role} {{ name: "{name}" data_type: TYPE_INT32 dims: [1] }}'
+        for role, name in (("input", "x"), ("input", "z"), ("output", "y"))
+    )
+    both = zoo.ensemble(
+        {"count": "INT32 [1]"}, {"y": "INT32 [1]"}, ("m", {"x": "count", "z": "count"}, {"y": "y"})
+    )
+    files = {"m/1/model.py": code, "m/config.pbtxt": config, "both/config.pbtxt": both}
+    server = serve(files, allow_python_models=True)
+    assert call(server, "/v2/models/both/infer", json_request(count(3))).json()["outputs"][0]["data"] == [12]
+
+
+def test_a_model_that_calls_others_loads_although_its_warm_up_cannot(serve, caplog):
+    sample = b"[pb_utils.is_model_ready('a') or os._exit(1), call('a', ['y']).output_tensors()[0]]"
+    warm_up = """instance_group { kind: KIND_AUTO }
+        model_warmup { inputs { key: "code" value { dims: [1] input_data_file: "code" } } }"""
+    files = OBEDIENT | {"a.onnx": zoo.scale(), "m/warmup/code": len(sample).to_bytes(4, "little") + sample}
+    files["m/config.pbtxt"] += warm_up
+    with Client("http", serve(files, allow_python_models=True)) as client:
+        (group,) = evaluate(client, "json.loads(self.args['model_config'])['instance_group']", "m")
+    assert (group["count"], group["kind"] == "KIND_AUTO") == (1, False)
+    assert "no warm-up, as it calls other models" in caplog.text
+    with pytest.raises(ModelError, match="model_warmup failed: ZeroDivisionError"):
+        serve({"m/warmup/code": b"\3\0\0\0" + b"1/0"}, allow_python_models=True)
+
+
 def test_a_model_sees_that_its_client_has_left(server, rpc, tmp_path):
     code = f"[Path({str(tmp_path / 'began')!r}).touch(), until(request.is_cancelled)]"
     waiting = rpc.async_infer(
@@ -248,6 +315,13 @@ def test_an_endless_answer_holds_up_no_other_and_ends_with_its_stream(server, rp
             pass
         assert answer[1]
     wait_until(lambda: is_idle(server))
+
+
+def test_an_endless_step_of_a_sequence_ends_with_its_stream(server, rpc):
+    with rpc.stream() as receive:
+        rpc.send("counted", count(10**9), sequence_id=9, sequence_start=True)
+        assert list(receive()[2]) == ["x"]
+    wait_until(lambda: is_idle(server), 10)
 
 
 def test_a_decoupled_model_needs_a_stream(client):

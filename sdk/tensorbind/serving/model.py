@@ -30,7 +30,7 @@ _NO_REGIONS, _NO_CLAIM = Regions(0), Claim(Budget(0))
 
 
 class Neighbours(Protocol):
-    """The server's other models, for one that calls them. Only for the event loop."""
+    """The other models, for one that calls them. But for `served(name)`, only for the event loop."""
 
     def find(self, name: str, version: str, step: SequenceStep | None = None) -> "ServedModel": ...
 
@@ -101,21 +101,14 @@ class ServedModel(ABC):
                 idle_seconds=self.idle_seconds,
             )
         self.configuration = self._configuration(obstacle)
-        is_ensemble = plan.backend == model_config.ENSEMBLE
-        joined = (
-            "by its steps"
-            if is_ensemble
-            else f"off, as {obstacle}"
-            if obstacle
-            else f"up to {self._max_rows()}"
-        )
+        joined = f"off, as {obstacle}" if obstacle else f"up to {self._max_rows()}"
         log(
             logging.INFO,
             "model loaded",
             model=self.name,
             version=self.version,
             devices=plan.devices,
-            batching=joined,
+            batching="by its steps" if plan.backend == model_config.ENSEMBLE else joined,
         )
         if ignored := list(model_config.settings_without_effect(plan.declared, plan.backend)):
             log(logging.WARNING, "settings have no effect", model=self.name, settings=ignored)
@@ -147,6 +140,9 @@ class ServedModel(ABC):
             "inputs": [port.metadata() for port in self.interface.inputs.values()],
             "outputs": [port.metadata() for port in self.interface.outputs.values()],
         }
+
+    def labels_of(self, output: str) -> tuple[str, ...]:
+        return self.interface.outputs[output].labels
 
     def submit(
         self, request: InferRequest, regions: Regions = _NO_REGIONS, claim: Claim = _NO_CLAIM

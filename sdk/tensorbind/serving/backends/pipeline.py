@@ -89,6 +89,11 @@ class Pipeline:
                 needed.update(step.after)
         return [step for step in self.steps if step in needed]
 
+    def labels_of(self, output: str) -> tuple[str, ...]:
+        """Those of the step that makes it."""
+        maker, made = self._makers[output]
+        return maker.model.labels_of(made.name)
+
     def hold(self) -> None:
         """Keep the steps' models loaded until `release`."""
         self._users += 1

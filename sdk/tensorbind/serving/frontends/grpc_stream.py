@@ -174,7 +174,9 @@ class InferenceStream:
     def _finish(self, exchange: _Exchange, outcome: InferResponse | BaseException) -> None:
         exchange.future, exchange.is_finished, status = None, True, "OK"
         if isinstance(outcome, InferResponse):
-            is_wanted = outcome.outputs or exchange.wants_final or not exchange.is_decoupled
+            is_wanted = (
+                outcome.outputs or outcome.parameters or exchange.wants_final or not exchange.is_decoupled
+            )
             try:
                 data = grpc_codec.encode_response(outcome, final=True) if is_wanted else b""
                 exchange.claim.answer(len(data), reader=self._reader_name, is_owed=exchange.is_step)

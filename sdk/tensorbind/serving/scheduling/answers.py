@@ -20,8 +20,15 @@ class Answers:
         self._interface = interface
         self._limits = limits
 
-    def wire(self, job: Job, asked: RequestedOutput, value: Array | Tensor, datatype: str = "") -> WireTensor:
-        """One output, in the port's datatype unless one is given.
+    def wire(
+        self,
+        job: Job,
+        asked: RequestedOutput,
+        value: Array | Tensor,
+        datatype: str = "",
+        labels: tuple[str, ...] = (),
+    ) -> WireTensor:
+        """One output, in the port's datatype unless one is given. `labels` are for a port that has none.
 
         It views `value`, unless that goes to shared memory or leaves a GPU. Those copies block.
         """
@@ -38,7 +45,7 @@ class Answers:
             value = np.asarray(value.copy_to_cpu())
         if asked.classes:
             by_row = self._interface.classifies_rows and len(shape) > 1
-            classes = top_classes(name, value, asked.classes, port.labels, by_row, self._limits)
+            classes = top_classes(name, value, asked.classes, port.labels or labels, by_row, self._limits)
             return WireTensor(name, "BYTES", classes.shape, classes, asked.binary)
         if asked.span:
             return WireTensor(name, datatype, shape, job.windows[name].write(name, tensors.to_binary(value)))

@@ -35,14 +35,14 @@ class Calls:
                 self._start(process, number, *rest)
             except Exception as error:
                 process.post("answer", number, plain_response(for_client(error)), True)
-        elif kind == "is_ready":
-            name, version = rest
-            is_ready = any(version in ("", model.version) for model in self._neighbours.served(name))
-            process.post("answer", number, is_ready, True)
         elif call is not None and kind == "read":
             call.unread.popleft()()
         elif call is not None:
             call.future.cancel()
+
+    def is_ready(self, name: str, version: str) -> bool:
+        """Any thread may call this one, so that a model can ask while it loads."""
+        return any(version in ("", model.version) for model in self._neighbours.served(name))
 
     def cancel_all(self, process: ModelProcess) -> None:
         for (owner, _), call in self._calls.items():

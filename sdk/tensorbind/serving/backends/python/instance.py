@@ -42,7 +42,7 @@ class Instance:
         self._open: dict[int, Job] = {}
         self._executing: dict[int, Job] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._is_closed = self._is_ready = False
+        self._is_closed = self._is_ready = self._was_refused_a_call = False
         self._starting = threading.Lock()
         self._spawn()
 
@@ -59,14 +59,12 @@ class Instance:
     def initialize(self, config: dict[str, Any]) -> None:
         """Begin to call the model's `initialize`. `until_ready` waits for it."""
         plan, device = self._owner.plan, self._owner.plan.devices[self._index]
-        leaves_it_to_the_model = any(group["kind"] == "KIND_MODEL" for group in config["instance_group"])
+        kind = "GPU" if "cuda" in device else "CPU"
+        if any(group["kind"] == "KIND_MODEL" for group in config["instance_group"]):
+            kind = "MODEL"
         self._arguments = {
             "model_config": json.dumps(config),
-            "model_instance_kind": "MODEL"
-            if leaves_it_to_the_model
-            else "GPU"
-            if "cuda" in device
-            else "CPU",
+            "model_instance_kind": kind,
             "model_instance_name": f"{plan.name}_0_{self._index}",
             "model_instance_device_id": device.partition(":")[2] or "0",
             "model_repository": str(plan.folder),
@@ -114,9 +112,16 @@ class Instance:
             "sequence": (1, 3),
             "timeout": 0,
         }
-        for _, error, _ in self._ask("execute", {next(self._numbers): request}).values():
-            if error:
-                raise ModelError(f"model_warmup failed: {error[0]}")
+        self._was_refused_a_call = False
+        try:
+            responses = self._ask("execute", {next(self._numbers): request})
+            cause = next((error[0] for _, error, _ in responses.values() if error), None)
+        except ModelError as error:
+            cause = str(error)
+        if cause is not None and not self._was_refused_a_call:
+            raise ModelError(f"model_warmup failed: {cause}")
+        if cause is not None:
+            log(logging.WARNING, "no warm-up, as it calls other models", model=self._name)
 
     def execute(self, jobs: list[Job], answered: set[Job]) -> None:
         """One call of the model's `execute`, which blocks. It gives an outcome to the jobs that it answers.
@@ -177,9 +182,12 @@ class Instance:
         elif kind == "ended":
             self._ended(process, rest[0])
             replies.put((kind, f"Its process ended with status {rest[0]}."))
-        elif not self._on_loop(self._owner.calls.receive, process, kind, *rest):
-            refusal = RequestError("Other models can be called only from execute.", Status.UNAVAILABLE)
-            process.post("answer", rest[0], kind == "call" and plain_response(refusal), True)
+        elif kind == "is_ready":
+            process.post("answer", rest[0], self._owner.calls.is_ready(*rest[1:]), True)
+        elif not self._on_loop(self._owner.calls.receive, process, kind, *rest) and kind == "call":
+            self._was_refused_a_call = True
+            refusal = RequestError("Other models can be called only for a request.", Status.UNAVAILABLE)
+            process.post("answer", rest[0], plain_response(refusal), True)
 
     def _respond(self, process: ModelProcess, number: int, response: PlainResponse | None, size: int) -> None:
         """A `size` of 0 marks the final response."""
@@ -223,7 +231,8 @@ def _plain_request(job: Job) -> dict[str, Any]:
     request, step = job.request, job.request.sequence
     return {
         "id": request.id,
-        "inputs": {name: to_plain(data) for name, data in job.inputs.items()},
+        # Steps of an ensemble may share an array, which pickle would keep shared. The model may write to it.
+        "inputs": {name: to_plain(data).view() for name, data in job.inputs.items()},
         "outputs": [output.name for output in job.outputs],
         "parameters": request.parameters or {},
         "sequence": (step.id, step.start + 2 * step.end) if step else (0, 0),

@@ -69,9 +69,9 @@ class PythonModel(ServedModel):
 
     def _shown_to_the_model(self) -> dict[str, Any]:
         config = model_config.named(self.plan.declared, self.name, model_config.PYTHON)
-        if not config.instance_group:
-            kind = "KIND_GPU" if "cuda" in self.plan.devices[0] else "KIND_CPU"
-            config.instance_group.add(name=self.name, count=len(self.plan.devices), kind=kind)
+        for group in config.instance_group or [config.instance_group.add(count=len(self.plan.devices))]:
+            group.name, group.count = group.name or self.name, group.count or 1
+            group.kind = group.kind or ("KIND_GPU" if "cuda" in self.plan.devices[0] else "KIND_CPU")
         return as_plain(config)
 
     def _find_obstacle(self) -> str | None:

@@ -6,6 +6,7 @@ module with another model. `stub/` is the other end, and its `channel.py` lists 
 
 import os
 import pickle
+import signal
 import socket
 import subprocess
 import sys
@@ -46,6 +47,7 @@ class ModelProcess:
         self._writing = threading.Lock()
         self._posted: SimpleQueue[Message | None] = SimpleQueue()
         start_daemon("tensorbind-python-writer", self._write)
+        start_daemon("tensorbind-python-watcher", self._end_its_children)
         self._reader = start_daemon("tensorbind-python-reader", lambda: self._read(receive))
 
     def send(self, *message: Any) -> None:
@@ -71,6 +73,12 @@ class ModelProcess:
         self._reader.join(0.1)  # For its last words.
         self.kill()
         self._reader.join()
+
+    def _end_its_children(self) -> None:
+        """They would outlive it, and a forked one would hide its end by keeping the socket open."""
+        self._child.wait()
+        with suppress(OSError):
+            os.killpg(self._child.pid, signal.SIGKILL)
 
     def _write(self) -> None:
         while (message := self._posted.get()) is not None:

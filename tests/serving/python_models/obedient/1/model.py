@@ -1,5 +1,6 @@
 """It evaluates each request's expression, and answers with the value: as JSON, unless it is a response."""
 
+import enum
 import json
 import os
 import time
@@ -9,6 +10,8 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from . import words
+
+Name = enum.Enum("Name", {"SCALE": "scale", "Y": "y", "VALUE": "value"}, type=str)
 
 
 def call(model, outputs, decoupled=False, **inputs):

@@ -31,6 +31,7 @@ from .tensors import (
     triton_string_to_numpy,
     triton_to_numpy_type,
 )
+from .text import as_text as _as_text
 
 __all__ = [
     "TRITONSERVER_MEMORY_CPU",
@@ -82,7 +83,7 @@ class Logger:
 
     @staticmethod
     def log(message: str, level: int = INFO) -> None:
-        _channel.send("log", int(level), str(message))
+        _channel.send("log", int(level), _as_text(message))
 
     @staticmethod
     def log_verbose(message: str) -> None:

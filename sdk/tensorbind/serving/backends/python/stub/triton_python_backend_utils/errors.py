@@ -1,5 +1,7 @@
 """What a model raises, and what it puts in a response."""
 
+from .text import as_text
+
 
 class TritonModelException(Exception):
     def message(self) -> str:
@@ -12,7 +14,7 @@ class TritonError:
     def __init__(self, message: str, code: int = INTERNAL) -> None:
         if code not in range(self.CANCELLED + 1):
             raise TritonModelException(f"{code!r} is no error code. Use one such as TritonError.INVALID_ARG.")
-        self._message, self._code = str(message), int(code)
+        self._message, self._code = as_text(message), int(code)
 
     def message(self) -> str:
         return self._message

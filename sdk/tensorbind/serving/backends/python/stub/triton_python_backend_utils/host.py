@@ -192,6 +192,7 @@ def _report(error: BaseException, *, is_awaited: bool) -> str:
 
 
 def main() -> None:
+    del sys.argv[1:]  # A model's code may parse them.
     host = Host()
     threading.Thread(target=host.listen, args=[channel.open()], daemon=True).start()
     host.work()

@@ -9,6 +9,7 @@ from .channel import channel
 from .errors import TritonModelException, unsupported
 from .responses import InferenceResponse, InferenceResponseSender, checked_parameters, response_of
 from .tensors import Tensor, to_send
+from .text import as_text
 
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START, TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 1, 2
 TRITONSERVER_MEMORY_GPU, TRITONSERVER_MEMORY_CPU = 0, 1
@@ -42,18 +43,14 @@ class InferenceRequest:
         trace: InferenceTrace | None = None,
         parameters: dict[str, Any] | str | None = None,
     ) -> None:
-        self._id, self._correlation_id, self._flags, self._timeout = (
-            request_id,
-            correlation_id,
-            flags,
-            timeout,
-        )
-        self._inputs, self._outputs = list(inputs), list(dict.fromkeys(requested_output_names))
+        self._id, self._flags, self._timeout = as_text(request_id), int(flags), int(timeout)
+        self._correlation_id = (as_text if isinstance(correlation_id, str | bytes) else int)(correlation_id)
+        self._inputs, self._outputs = list(inputs), list(dict.fromkeys(map(as_text, requested_output_names)))
         if not all(isinstance(tensor, Tensor) for tensor in self._inputs):
             raise TritonModelException(
                 f"The inputs for model {model_name!r} must be a list of pb_utils.Tensor."
             )
-        self._model, self._version = model_name, int(model_version)
+        self._model, self._version = as_text(model_name), int(model_version)
         self._parameters = checked_parameters(parameters)
         self._sender: InferenceResponseSender | None = None
 
@@ -114,11 +111,11 @@ class InferenceRequest:
             own["sequence_end"] = bool(self._flags & TRITONSERVER_REQUEST_FLAG_SEQUENCE_END)
         plain = {
             "id": self._id,
-            "model": str(self._model),
+            "model": self._model,
             "version": str(self._version) if self._version > 0 else "",
             "inputs": [(tensor.name(), to_send(tensor)) for tensor in self._inputs],
-            "outputs": list(map(str, self._outputs)),
-            "parameters": self._parameters | checked_parameters(own),
+            "outputs": self._outputs,
+            "parameters": self._parameters | own,
         }
         return ResponseIterator(*channel.ask("call", plain, bool(streams)))
 
@@ -148,4 +145,4 @@ class ResponseIterator:
 
 
 def is_model_ready(model_name: str, model_version: str = "") -> bool:
-    return bool(channel.ask("is_ready", str(model_name), str(model_version))[1].get()[0])
+    return bool(channel.ask("is_ready", as_text(model_name), as_text(model_version))[1].get()[0])

@@ -20,12 +20,13 @@ _LEAST_BYTES = 1 << 10
 def checked_parameters(parameters: dict[str, Any] | str | None) -> dict[str, Any]:
     given = json.loads(parameters) if isinstance(parameters, str) else dict(parameters or {})
     for name, value in given.items():
-        is_plain = type(value) in (str, bool, float) or (type(value) is int and -(2**63) <= value < 2**63)
-        if type(name) is not str or not is_plain:
+        is_plain = isinstance(value, str | float) or (isinstance(value, int) and -(2**63) <= value < 2**63)
+        if not isinstance(name, str) or not is_plain:
             raise TritonModelException(
                 f"Parameter {name!r} must be a string, a number or a boolean, not {value!r}."
             )
-    return dict(given)
+    # Subclasses, such as an enum or NumPy's float64, become the plain types.
+    return json.loads(json.dumps(given)) if given else {}
 
 
 class InferenceResponse:

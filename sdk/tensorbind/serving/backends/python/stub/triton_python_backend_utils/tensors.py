@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .errors import TritonModelException
+from .text import as_text
 
 # In the order of their numbers, from 1.
 TRITON_STRING_TO_NUMPY: dict[str, Any] = {
@@ -71,7 +72,7 @@ class Tensor:
     """It views its array, which is copied when a response or a call is sent."""
 
     def __init__(self, name: str, numpy_array: NDArray[Any]) -> None:
-        if not isinstance(name, str) or not name:
+        if not isinstance(name, str | bytes) or not name:
             raise TritonModelException(
                 f"A tensor's name must be a string that is not empty, but it is {name!r}."
             )
@@ -82,7 +83,7 @@ class Tensor:
         array = np.asarray(numpy_array, order="C")
         if numpy_to_triton_type(array.dtype) is None:
             raise TritonModelException(f"Tensor {name!r} is {array.dtype}, which Python models cannot carry.")
-        self._name, self._array = name, array
+        self._name, self._array = as_text(name), array
 
     @staticmethod
     def from_dlpack(name: str, source: Any) -> "Tensor":
