@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tensorbind as tb
+from tensorbind import tools
 from tensorbind.tools.tune import candidates, contender, search
 from tests.tools import zoo
 
@@ -96,6 +97,34 @@ def test_a_stream_carries_the_state(cli, stream):
     cli("compare", "out.npy", second, "-i", stream, status=1)
     cli("run", first, "-i", "steps/9.npy", "-o", "one.npy")
     assert "of one step" in cli("compare", "one.npy", second, "-i", "steps/9.npy", status=2).out
+
+
+@pytest.mark.parametrize("stream", ["steps.npy", "steps"])
+def test_a_state_that_is_given_is_where_the_stream_starts(cli, stream):
+    first, _ = recurrent_pair()
+    steps = np.random.default_rng(0).random((3, 1, 4), np.float32)
+    np.save("steps.npy", steps)
+    folder("steps", steps)
+    cli("run", first, "-i", f"x={stream}", "-i", "h=[[1, 1, 1, 1]]", "-o", "out.npy")
+    outputs = np.load("out.npy")
+    np.testing.assert_allclose(outputs, np.tanh(np.add([np.ones((1, 4)), *outputs[:-1]], steps)), atol=1e-5)
+
+
+def test_a_first_state_does_not_hide_the_later_ones(cli):
+    first, second = recurrent_pair()
+    assert "step 2: at" in cli("compare", first, second, "-i", "h=[[0, 0, 0, 0]]", status=1).out
+    zoo.save("sum.onnx", zoo.parse("(float[1] x, float[1] h) => (float[1] hn) { hn = Add(h, x) }"))
+    config = tb.Config("sum.onnx", state={"hn": "h"})
+    stream = tools.Inputs({"x": np.ones((3, 1), np.float32)}, shapes={"h": [1]})
+    np.testing.assert_allclose(
+        np.diff(tools.run_model(config, stream, generate=True).arrays["hn"].T), 1, 1e-6
+    )
+
+
+@pytest.mark.parametrize("value", [0.0, np.nan])
+def test_saved_outputs_that_hold_nothing_are_no_match(cli, value):
+    np.save("map.npy", np.full((4, 4), value))
+    assert "only NaN, zeros" in cli("compare", "map.npy", "map.npy", status=2).out
 
 
 BRIGHT = "<float limit = {200}, float none = {-1}> { bright = Greater(x, limit) scaled = Mul(x, w)"

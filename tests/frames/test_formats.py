@@ -191,6 +191,30 @@ def test_branches_and_state_read_the_converted_value():
     assert found == [3, 6, 3]
 
 
+@pytest.mark.parametrize("wrong", [np.uint8([6]), np.int32([6]), [1.0]], ids=repr)
+def test_each_item_of_a_list_has_the_declared_type(wrong):
+    given, items = {"dtype": "int16", "scale": 0.5}, [np.int16([2]), wrong]
+    ragged = predictor(given, "float[n, t]", ragged={"inputs": ["x"]})
+    for fill in (
+        lambda: predictor(given, "float[n, t]").predict({"x": items}),
+        lambda: ragged.predict({"x": items}),
+        lambda: ragged.get_input_handle("x").copy_from_sequences(iter(items)),
+    ):
+        with pytest.raises(tb.DataTypeError, match="'x' is declared as int16"):
+            fill()
+    assert ragged.predict({"x": [[2, 4], [], range(6, 7)]})["y"].tolist() == [1, 2, 3]
+
+
+def test_requests_that_a_pool_joins_are_checked_too():
+    frame = np.ones((1, 3, 3, 3), np.uint8)
+    mislabelled = tb.Tensor.for_images(1, (3, 3), "RGB8p", row_align=1)
+    with tb.PredictorPool(tb.Config(same(), inputs={"x": IMAGENET}), 1, batching=True) as pool:
+        with pool.acquire():
+            futures = [pool.submit({"x": x}) for x in (frame, frame.astype(np.int64), mislabelled, frame)]
+        errors = [type(future.exception()) for future in futures]
+    assert errors == [type(None), tb.DataTypeError, tb.ShapeError, type(None)]
+
+
 def test_packed_sequences_are_converted():
     settings = {"inputs": {"x": {"dtype": "int16", "scale": 0.5}}, "ragged": {"inputs": ["x"]}}
     model = graphs.predictor(same("float[n, t]"), **settings)

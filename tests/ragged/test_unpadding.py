@@ -130,11 +130,57 @@ def test_true_makes_padded_positions_zero_however_little_is_saved(device, length
     assert not found["hidden"][is_padding].any()
 
 
-def test_a_reduced_embedder_needs_no_zeros():
-    settings = {"outputs": {"hidden": "mean"}, "threads": 1}
+@pytest.mark.parametrize("how", ["mean", "max", "first", "last"])
+@pytest.mark.parametrize("name", ["hidden", "across"])
+def test_a_reduced_embedder_needs_no_zeros(name, how):
+    feeds = batch()
+    feeds["mask"][1:4, :5] = [0] * 5, [0, 0, 1, 1, 0], [1, 0, 1, 0, 0]
+    settings = {"outputs": {name: how}, "threads": 1}
     predictor, plain = (graphs.predictor(EMBEDDER, unpad=unpad, **settings) for unpad in ("auto", False))
-    assert predictor.applied_passes().unpads
-    assert_close(predictor.predict(batch()).values(), plain.predict(batch()).values())
+    with recorded_shapes() as shapes:
+        assert_close(predictor.predict(feeds).values(), plain.predict(feeds).values())
+    assert min(width for _, width in shapes) < 60
+
+
+def test_the_last_of_values_that_padding_reaches_keeps_it():
+    model = encoder("hidden", after="mean = ReduceMean(mixed, one) hidden = Add(mixed, mean)")
+    assert "ReduceMean" in graphs.predictor(model, outputs={"hidden": "last"}).applied_passes().unpad_obstacle
+
+
+def attention_pooling(inputs, gate):
+    text = f"""(int64[n, t] ids, int64[n, t] mask {inputs}) => (float[n, 512] y)
+        <int64[1] one = {{1}}, int64[1] two = {{2}}, float unit = {{1}}, float low = {{-1e4}}> {{
+        e = Gather(words, ids) h = MatMul(e, dense) scores = ReduceSum<keepdims = 0>(h, two)
+        {gate} own = Cast<to = 1>(mask) real = Mul(own, other) padding = Sub(unit, real)
+        bias = Mul(padding, low) masked = Add(scores, bias) weights = Softmax(masked)
+        column = Unsqueeze(weights, two) kept = Mul(column, h) y = ReduceSum<keepdims = 0>(kept, one)
+    }}"""
+    words = np.random.default_rng(0).normal(size=(WORDS, 512)).astype(np.float32)
+    dense, allowed = np.eye(512, dtype=np.float32) / 32, np.float32(np.arange(WORDS) > 0)
+    return graphs.model(text, words=words, dense=dense, allowed=allowed), words
+
+
+@pytest.mark.parametrize(
+    ("inputs", "gate"),
+    [
+        (", int64[n, t] span_mask", "other = Cast<to = 1>(span_mask)"),
+        ("", "is_word = Cast<to = 9>(ids) other = Cast<to = 1>(is_word)"),
+        ("", "other = Gather(allowed, ids)"),
+    ],
+)
+def test_padding_stays_where_another_input_may_mask_every_token(inputs, gate):
+    (model, _), feeds = attention_pooling(inputs, gate), batch()
+    feeds["ids"] *= 1 - feeds["mask"]
+    predictor = graphs.predictor(model, threads=1)
+    assert "may mask every token" in predictor.applied_passes().unpad_obstacle
+    assert compare(predictor, model, feeds | ({"span_mask": 0 * feeds["mask"]} if inputs else {})) == 1
+
+
+def test_padding_stays_for_weights_that_are_fed():
+    model, words = attention_pooling(f", float[{WORDS}, 512] words", "other = Identity(unit)")
+    predictor = graphs.predictor(model, threads=1)
+    assert compare(predictor, model, batch()) < 0.5
+    assert compare(predictor, model, batch() | {"words": words * 1e4}) == 1
 
 
 def test_a_batch_that_is_fixed_at_one_row_is_cut_too():

@@ -108,6 +108,8 @@ def test_what_editors_spreadsheets_and_pandas_write(name, content):
         ("a.csv", "1.5kg\n2\n3\n4\n5\n", "line 1, column 1: '1.5kg'"),
         ("a.csv", "NA,NA,NA,NA\n5,6,7,8\n", "line 1, column 1"),
         ("a.csv", "0,1,2,3\n1.5,2.0,3.0,4.0\n", "column numbers that pandas writes"),
+        ("a.csv", "v\n1,200\n12,050.5\n", "line 3: '12,050.5' may be several values"),
+        ("a.txt", "1 000 000 000\n", "line 1: .* separators of thousands"),
         ("a.csv", "1,234;2;3;4\n", "decimals or thousands"),
         ("a.csv", "5;1.200;1;1\n4;2.300;1;1\n6;17;1;1\n", "point in '1.200' may mark decimals or thousands"),
         ("a.tsv", "5\t1.200\t1\t1\n6\t17\t1\t1\n", "decimals or thousands"),

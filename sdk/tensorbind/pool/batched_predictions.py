@@ -20,6 +20,7 @@ from tensorbind.pool.work_item import WorkItem
 from tensorbind.pool.worker import Prediction
 from tensorbind.predictor import Predictor
 from tensorbind.predictor.feeding import packed
+from tensorbind.predictor.formatted import check_given
 from tensorbind.predictor.loan import reset_for_reuse
 from tensorbind.tensor import Tensor
 from tensorbind.tensor.convert import to_array
@@ -53,7 +54,7 @@ class _Item(WorkItem[dict[str, Any]], Joinable[_PredictionFeed]):
 
 class BatchedPredictions:
     def __init__(self, dispatcher: Dispatcher, predictor: Predictor, max_rows: int) -> None:
-        self._dispatcher = dispatcher
+        self._dispatcher, self._formats = dispatcher, predictor.config().inputs
         self._outputs = {spec.name: spec for spec in predictor.output_specs()}
         self.rules = JoinRules(predictor, self._outputs)
         self._batcher = Batcher(dispatcher, self._run, max_rows, self.rules.run_cost)
@@ -69,6 +70,8 @@ class BatchedPredictions:
             for name, value in prediction.inputs.items():
                 if (spec := self.rules.specs.get(name)) is None or not _add(feed, spec, value):
                     return None
+                if name in self._formats:
+                    check_given(spec, self._formats[name], value)
         except TensorbindError:  # Its own run will raise that.
             return None
         self.rules.measure(feed)

@@ -62,7 +62,9 @@ def fill(
             accepted.append((slot, None, ()))
         else:
             if slot.spec.ragged and slot.spec.is_bindable and isinstance(data, list | tuple):
-                data = packed(data, slot.spec)
+                sequences, data = data, packed(data, slot.spec)
+                if data is not sequences:
+                    slot.check_given(sequences)
             data = unwrap(data)
             accepted.append((slot, slot.accept(data), data.lod if isinstance(data, Slot) else ()))
     if len(accepted) > 1 and any(map(InputSlot.is_viewed, slots.values())):

@@ -16,6 +16,7 @@ from tensorbind.tensor.convert import to_array
 from tensorbind.tensor.region import Region
 from tensorbind.tensor.shapes import Shape
 from tensorbind.tensor.slot import Slot
+from tensorbind.tensor.tensor import unwrap
 
 
 class FormattedInputSlot(InputSlot):
@@ -30,51 +31,58 @@ class FormattedInputSlot(InputSlot):
 
     def accept(self, data: Any) -> Any:
         if isinstance(data, Slot):
-            self._check_tensor(data)
+            self.check_given(data)
         elif type(data) is not np.ndarray and borrowing.is_on_device(data):
             region = borrowing.borrow(data, self.stream, self.subject)
-            self._check_type(region.dtype, region.shape)
+            check_type(self.spec, self._given, region.dtype, region.shape)
+        elif isinstance(data, list | tuple | int):
+            to_array(data, None, self.subject)  # It refuses what is no array.
+            self.check_given(data)
         else:
-            array = to_array(data, None, self.subject)
-            # Python's integers have no width of their own.
-            if not (isinstance(data, list | tuple | int) and _holds_python_integers(data, array)):
-                self._check_type(DataType.of(array.dtype), array.shape)
-                data = array
+            self.check_given(data := to_array(data, None, self.subject))
         return super().accept(data)
+
+    def check_given(self, data: Any) -> None:
+        check_given(self.spec, self._given, data)
 
     def borrow(self, data: Any) -> Region:
         if isinstance(data, Slot):
-            self._check_tensor(data)
+            self.check_given(data)
         return super().borrow(data)
 
     def check_bindable(self, region: Region) -> None:
-        self._check_type(region.dtype, region.shape)
+        check_type(self.spec, self._given, region.dtype, region.shape)
         super().check_bindable(region)
 
     def check_shape(self, shape: Shape) -> None:
         try:
             super().check_shape(shape)
         except ShapeError as error:
-            raise ShapeError(f"{error} It is declared as {self._declared()}.") from None
+            raise ShapeError(f"{error} It is declared as {_declared(self.spec, self._given)}.") from None
         if any(shape[axis] == 0 for axis in self._resized_axes):
             raise ShapeError(
                 f"{self.subject} is resized, but a frame of shape {list(shape)} has no pixels. Skip it."
             )
 
-    def _check_tensor(self, tensor: Slot) -> None:
-        self._check_type(tensor.element(), tensor.shape())
-        labels = tensor.known_labels().upper()
-        if labels and self._layout and labels != self._layout:
+
+def check_given(spec: TensorSpec, given: InputFormat, data: Any) -> None:
+    """Refuse what a conversion would hide: another type, in any item of a list, or other labels."""
+    if isinstance(data := unwrap(data), Slot):
+        check_type(spec, given, data.element(), data.shape())
+        labels, layout = data.known_labels().upper(), "" if spec.ragged else given.layouts()[0]
+        if labels and layout and labels != layout:
             raise ShapeError(
-                f"{self.subject} is declared as {self._declared()}, but the Tensor is {labels}, shape "
-                f"{list(tensor.shape())}. Give it in that layout, or change `layout` in the Config's inputs."
+                f"Input {spec.name!r} is declared as {_declared(spec, given)}, but the Tensor is {labels}, "
+                f"shape {list(data.shape())}. Give it in that layout, or change `layout` in the Config's "
+                "inputs."
             )
-
-    def _check_type(self, dtype: DataType, shape: Shape) -> None:
-        check_type(self.spec, self._given, dtype, shape)
-
-    def _declared(self) -> str:
-        return _declared(self.spec, self._given)
+    elif isinstance(data, list | tuple | range) and len(data) and not np.isscalar(data[0]):
+        for item in data:
+            if type(item) is not np.ndarray or item.size:  # np.array([]) is float64.
+                check_given(spec, given, item)
+    elif not _holds_python_integers(data):  # Those have no width of their own.
+        array = to_array(data, None, f"Input {spec.name!r}")
+        check_type(spec, given, DataType.of(array.dtype), array.shape)
 
 
 def check_type(spec: TensorSpec, given: InputFormat, dtype: DataType, shape: Shape) -> None:
@@ -91,7 +99,5 @@ def _declared(spec: TensorSpec, given: InputFormat) -> str:
     return " ".join(filter(None, (str(spec.dtype), given.layouts()[0], spec.shape_text)))
 
 
-def _holds_python_integers(data: Any, array: Any) -> bool:
-    while isinstance(data, list | tuple) and data:
-        data = data[0]
-    return not array.size or (type(data) is int and array.dtype.kind in "iu")
+def _holds_python_integers(data: Any) -> bool:
+    return {*map(type, data if isinstance(data, list | tuple | range) else [data])} <= {int}

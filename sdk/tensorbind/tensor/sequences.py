@@ -16,10 +16,9 @@ MAX_LEVELS = 16
 
 
 def pack(
-    sequences: Iterable[Any], levels: int | None, dtype: DataType | None, row: tuple[int, ...], subject: str
+    items: list[Any], levels: int | None, dtype: DataType | None, row: tuple[int, ...], subject: str
 ) -> tuple[Array, LoD]:
     """The rows of all sequences in one new array, and their LoD. `row` is a row's shape if there are none."""
-    items = _as_list(sequences, "the sequences", subject)
     levels = _depth_of_arrays(items) if levels is None else levels
     if not 1 <= levels <= MAX_LEVELS:
         raise ArgumentError(f"{subject}: sequences nest from 1 to {MAX_LEVELS} levels deep, not {levels}.")
@@ -41,7 +40,7 @@ def unpack(rows: Array, lod: LoD) -> list[Any]:
     return list(items)
 
 
-def _as_list(value: Any, what: str, subject: str) -> list[Any]:
+def as_list(value: Any, what: str, subject: str) -> list[Any]:
     if isinstance(value, str | bytes | dict | set) or not isinstance(value, Iterable) or not _has_axes(value):
         raise ArgumentError(
             f"{subject}: {what} must be a list, such as [[1, 2], [3]], not {reprlib.repr(value)}."

@@ -269,6 +269,9 @@ class Slot:  # With no ABCMeta, whose `isinstance` is slow. mypy checks the abst
         if self.shared:
             self.store(self.read())
 
+    def check_given(self, data: Any) -> None:
+        """Refuse data that the caller has converted itself, going by the form in which it was given."""
+
     def accept(self, data: Any) -> Any:
         """Check and convert what is to be copied in, for `store`, changing nothing yet."""
         if isinstance(data, Slot):

@@ -374,7 +374,9 @@ class Tensor:
         """
         depth = None if levels is None else parse_integer(levels, "`levels`", self._slot.subject)
         row = tuple(max(size, 0) for size in self.shape()[1:])
-        rows, lod = ragged_rows.pack(sequences, depth, self._slot.dtype, row, self._slot.subject)
+        items = ragged_rows.as_list(sequences, "the sequences", self._slot.subject)
+        rows, lod = ragged_rows.pack(items, depth, self._slot.dtype, row, self._slot.subject)
+        self._slot.check_given(items)
         self._slot.store(self._slot.accept(rows))
         self.set_lod(lod)
 

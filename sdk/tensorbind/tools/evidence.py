@@ -43,7 +43,8 @@ class Evidence:
     def gap_in_files(self) -> str | None:
         """Why a match between saved outputs shows nothing, if it does not."""
         empty = [name for name in self._names if name not in self._filled]
-        return f"{_listed(empty)} empty on both sides. Save outputs that hold values." if empty else None
+        gap = f"{_listed(empty)} empty on both sides." if empty else self._lifeless()
+        return gap and f"{gap} Save outputs that hold values."
 
     def gap(
         self,
@@ -62,10 +63,8 @@ class Evidence:
         if empty := [name for name in self._names if name not in self._filled and name not in exempt]:
             rest = " Or pick the other outputs." * bool(self._filled)
             return f"{_listed(empty)} empty for every input. {_REAL_INPUTS}{rest}"
-        if not self._alive:
-            return (
-                f"the outputs hold only NaN, zeros, or specks below {_CLEARLY * self._atol:g}. {_REAL_INPUTS}"
-            )
+        if gap := self._lifeless():
+            return f"{gap} {_REAL_INPUTS}"
         has_run = False
         for variation in () if self._alive & self._varied else _variations(sample):
             try:
@@ -80,6 +79,10 @@ class Evidence:
                 return None
             has_run = True
         return f"the outputs stay the same when the inputs change. {_REAL_INPUTS}" if has_run else None
+
+    def _lifeless(self) -> str | None:
+        limit = _CLEARLY * self._atol
+        return None if self._alive else f"the outputs hold only NaN, zeros, or specks below {limit:g}."
 
     def _is_alive(self, array: Array, has_floats: bool) -> bool:
         if array.dtype.kind in "fc":

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     import onnx
 
 # Raise it when the proof or the trial changes, so that cached plans are made again.
-_VERSION = 1
+_VERSION = 2
 # The trial's rows have this many positions beyond the least, and are padded to the last.
 _LENGTHS, _WIDTH = (1, 2, 7), 12
 _LEAST_LENGTHS = 0, 32, 512
@@ -63,6 +63,8 @@ class MaskPlan:
     """For each other output, why not."""
     largest: float = 0.0
     """The size of floats in the inputs up to which the mask was seen to hold."""
+    tried: list[str] = field(default_factory=list)
+    """The inputs with which it was seen to. It may not hold for other weights, or an optional input."""
     nodes: int = 0
     weights: int = 0
 
@@ -141,9 +143,11 @@ def _examined(loaded: Masked, guesses: list[MaskPlan]) -> MaskPlan:
     for spec in (*loaded.inputs, *loaded.outputs):
         if not spec.is_bindable or spec.dtype is None or spec.dtype.is_extended:
             return refused(f"{spec.name!r} is not a tensor of NumPy's own numbers")
-    plans = []
+    plans, picked = [], [n for n, how in (loaded.config.outputs or {}).items() if how in ("first", "last")]
     for plan in guesses:
-        outputs, obstacles = unchanged_outputs(model, plan.mask, plan.padded, plan.rows, joins=plan.joins)
+        outputs, obstacles = unchanged_outputs(
+            model, plan.mask, plan.padded, plan.rows, picked, joins=plan.joins
+        )
         plans.append(replace(plan, outputs=outputs, obstacles=obstacles))
         if not obstacles:
             break
@@ -154,7 +158,8 @@ def _examined(loaded: Masked, guesses: list[MaskPlan]) -> MaskPlan:
     if not (largest := _Trial(plan, loaded).largest_masked()):
         return refused("its mask was not seen to keep the padding out in a trial")
     nodes, weights = size_of_work(model)
-    return replace(plan, largest=largest, nodes=nodes, weights=weights)
+    tried = [spec.name for spec in loaded.inputs if not spec.optional]
+    return replace(plan, largest=largest, tried=tried, nodes=nodes, weights=weights)
 
 
 class _Trial:

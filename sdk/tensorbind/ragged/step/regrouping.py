@@ -81,7 +81,9 @@ class Regrouper:
         return self._plan.joins or rows == 1
 
     def _is_moderate(self, feeds: Mapping[str, Any]) -> bool:
-        """False for a NaN too, which no mask keeps out."""
+        """Whether the trial vouches for these values. False for a NaN too, which no mask keeps out."""
+        if feeds.keys() - self._plan.tried:
+            return False
         floats = (each for each in feeds.values() if _is_plain(each) and each.dtype.kind == "f" and each.size)
         return all(-self._plan.largest <= each.min() <= each.max() <= self._plan.largest for each in floats)
 

@@ -19,6 +19,7 @@ _NUMBER = re.compile(
     r"[-+\N{MINUS SIGN}]?((\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?|nan|inf|infinity)|true|false", re.IGNORECASE
 )
 _DAMAGED_VALUE = re.compile(r"[-?]?|n/?a|<na>|none|null|missing|#(n/a|.*[!?])|[-+]?\.?\d.*", re.IGNORECASE)
+_ONE_GROUPED_NUMBER = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}([, ]\d{3})+)(\.\d+)?")
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ def read_heading(lines: list[Line], delimiter: str | None, subject: str) -> Head
     last = re.sub(r'"[^"]*"', '""', lines[-1][1][:LONGEST_LINE].strip(" \n"))
     delimiter = delimiter or next((mark for mark in "\t;|," if mark in last.strip()), None)
     delimiter = delimiter or ("\t" if "\t" in last else None)
+    _refuse_split_thousands(lines, subject)
     rows = [_filled(cells_of(text[:LONGEST_LINE], delimiter)) for _, text in lines]
     for at in reversed(range(min(len(rows), 3))):
         names, below = rows[at], rows[at + 1 :]
@@ -75,6 +77,18 @@ def read_heading(lines: list[Line], delimiter: str | None, subject: str) -> Head
             "decimal commas or an index. Name every column, or start a title with '# '."
         )
     return Heading(delimiter, at + 1, has_index)
+
+
+def _refuse_split_thousands(lines: list[Line], subject: str) -> None:
+    """1,200 may well be two values, but nobody writes the second of two as 000 or 050."""
+    rows = [(line, text.strip()) for line, text in lines if re.match(r"\s*[-+]?\d", text)]
+    if all(len(text) < 40 and _ONE_GROUPED_NUMBER.fullmatch(text) for _, text in rows):
+        for line, text in rows:
+            if re.search("[, ]0", text):
+                raise ArgumentError(
+                    f"{subject}, line {line}: {text!r} may be several values, or one with separators of "
+                    "thousands. Write numbers without grouping or leading zeros."
+                )
 
 
 def _filled(cells: list[str]) -> list[str]:

@@ -31,6 +31,7 @@ def complete(
     """`given` with seeded values for what it lacks. Open sizes are tried until a run from no state works."""
     shapes, plan = request.shapes, session_of(predictor).state_plan
     needed = {*shapes, *given.lods, *(plan.first_only if plan and (generate or not index) else ())}
+    needed -= request.state if index and given.follows else set()
     missing = [
         spec
         for name, spec in request.specs.items()

@@ -82,7 +82,7 @@ class Request:
     def __init__(self, predictor: Predictor, inputs: Inputs) -> None:
         self.specs = specs = {spec.name: spec for spec in predictor.input_specs()}
         self.formats, self.seed, self._inputs = predictor.config().inputs, inputs.seed, inputs
-        self._state = set(predictor.state_pairs().values())
+        self.state = set(predictor.state_pairs().values())
         dimensions = [dim for spec in specs.values() for dim in spec.shape or () if isinstance(dim, str)]
         self.shapes: dict[str, list[int]] = {}
         self.sizes: dict[str, int] = {}
@@ -117,6 +117,8 @@ class Request:
                 given = self._fitted(pairs, constant)
                 _check_rate(given)
                 samples = list(self._steps(given, origin))
+            if index and samples[0].follows:  # A state for the whole folder is only where its stream starts.
+                samples = [samples[0].without(self.state & constant.steps.keys())]
             yield from samples
 
     def _fitted(self, found: list[tuple[str, Any]], before: "_Given") -> "_Given":
@@ -127,7 +129,7 @@ class Request:
                 raise ArgumentError(f"Input {name!r} is given twice. Keep one of them.")
             if name not in given.lods and (packed := pack_sequences(value, spec)):
                 value, given.lods[name] = packed
-            has_state = bool(self._state) and name not in self._state
+            has_state = bool(self.state) and name not in self.state
             shape, declared = self.shapes.get(name), self.formats.get(name, _AS_IT_IS)
             steps = fit_steps(value, spec, shape, declared, has_state=has_state, bgr=self._inputs.bgr)
             given.steps[name] = steps
@@ -142,7 +144,8 @@ class Request:
         for step in range(count):
             values = {name: steps[step % len(steps)] for name, steps in given.steps.items()}
             where = ", ".join(filter(None, (origin, f"step {step + 1}" * (count > 1))))
-            yield Sample(values, given.lods, follows=step > 0 or count == 1, origin=where)
+            sample = Sample(values, given.lods, follows=step > 0 or count == 1, origin=where)
+            yield sample.without(self.state) if step else sample
 
 
 @dataclass

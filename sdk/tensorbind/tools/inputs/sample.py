@@ -1,8 +1,8 @@
 """One set of inputs, ready to run."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,9 @@ class Sample:
         return {
             name: list(value.shape) for name, value in self.values.items() if isinstance(value, np.ndarray)
         }
+
+    def without(self, names: Collection[str]) -> "Sample":
+        return replace(self, values={name: value for name, value in self.values.items() if name not in names})
 
     def feed(self) -> dict[str, Any]:
         """The argument for `predict`. Values with a LoD are copied into Tensors, and the rest are shared."""

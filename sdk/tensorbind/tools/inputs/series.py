@@ -80,7 +80,7 @@ def _at_least(given: Iterable[tuple[Request, Sample]], steps: int) -> Iterator[t
         first += [(request, sample)] * (len(first) < steps)
         yield request, sample, False
     for request, sample in itertools.islice(itertools.cycle(first), steps - len(first)):
-        yield request, replace(sample, follows=True), True
+        yield request, replace(sample.without(request.state), follows=True), True
 
 
 def _next_token(plan: StatePlan, steps: Iterator[int], sample: Sample, made: Iterable[str]) -> Sample:
