@@ -13,7 +13,7 @@ from tensorbind.serving.failures import RequestError, Status, drop, for_client
 from tensorbind.serving.model import Neighbours, ServedModel
 from tensorbind.serving.protocol.messages import Emit, InferResponse, RequestedOutput, WireTensor
 from tensorbind.serving.protocol.tensors import with_shape
-from tensorbind.serving.scheduling.answers import Answers
+from tensorbind.serving.scheduling.answers import Answers, has_many_strings
 from tensorbind.serving.scheduling.job import Job
 from tensorbind.tensor import Tensor
 
@@ -149,7 +149,10 @@ class Passage:
             return [self._wire(asked, tensors[asked.name]) for asked in made]
 
         made = [asked for asked in self._job.outputs if asked.name in tensors]
-        blocks = any(a.classes or a.span or isinstance(tensors[a.name].data, Tensor) for a in made)
+        blocks = any(
+            a.classes or a.span or isinstance(data := tensors[a.name].data, Tensor) or has_many_strings(data)
+            for a in made
+        )
         return InferResponse(
             self._ensemble.name,
             self._ensemble.version,

@@ -82,7 +82,7 @@ class _FrontEnd:
         try:
             self._authorize(context)
             claim.add(len(data))
-            request, future = self._submit(data, claim, context, None)
+            request, future = await self._submit(data, claim, context, None)
             answer = grpc_codec.encode_response(await future)
             if len(answer) >= LARGE_BYTES:
                 self._hold(len(answer), claim, context, is_owed=request.sequence is not None)
@@ -108,10 +108,13 @@ class _FrontEnd:
         except RequestError as error:
             await self._abort("ModelStreamInfer", error, context, started)
 
-    def _submit(
+    async def _submit(
         self, data: bytes, claim: Claim, context: Context, emit: Emit | None
     ) -> tuple[InferRequest, "asyncio.Future[InferResponse]"]:
-        model, version, request = self._decoder.decode(data)
+        if self._decoder.is_slow(data):
+            model, version, request = await asyncio.to_thread(self._decoder.decode_afresh, data)
+        else:
+            model, version, request = self._decoder.decode(data)
         request.emit = emit
         client = _client(context) if request.shares_memory else ""
         return request, self._service.infer(model, version, request, claim, client)

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -20,7 +20,9 @@ from tensorbind.serving.service import Service
 _WINDOW = 64
 
 Context = grpc.aio.ServicerContext[bytes, bytes]
-Submit = Callable[[bytes, Claim, Context, Emit], tuple[InferRequest, "asyncio.Future[InferResponse]"]]
+Submit = Callable[
+    [bytes, Claim, Context, Emit], Awaitable[tuple[InferRequest, "asyncio.Future[InferResponse]"]]
+]
 Log = Callable[[str, str, Context, float], None]
 
 
@@ -103,7 +105,7 @@ class InferenceStream:
 
     async def _read(self) -> None:
         while isinstance(data := await self._context.read(), bytes):
-            self._accept(data)
+            await self._accept(data)
             del data
             while len(self._open) >= _WINDOW:
                 self._has_room.clear()
@@ -125,12 +127,14 @@ class InferenceStream:
                 self._outbox.popleft().sent()
             del message
 
-    def _accept(self, data: bytes) -> None:
+    async def _accept(self, data: bytes) -> None:
         exchange = _Exchange(Claim(self._service.budget), time.perf_counter())
         self._open.add(exchange)
         try:
             exchange.claim.add(len(data))
-            request, future = self._submit(data, exchange.claim, self._context, partial(self._emit, exchange))
+            request, future = await self._submit(
+                data, exchange.claim, self._context, partial(self._emit, exchange)
+            )
         except Exception as error:
             exchange.id = grpc_codec.id_in(data)
             self._in_turn.append(exchange)

@@ -1,5 +1,6 @@
 """Inference requests and responses as protobuf messages."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -69,12 +70,28 @@ class Decoder:
         self._limits = limits
         self._known = BoundedDict[bytes, tuple[str, str, InferRequest]](_MOST_TEMPLATES)
 
+    def is_slow(self, data: bytes) -> bool:
+        """Whether a request has so many strings or typed contents that it must be read on another thread."""
+        if len(data) < tensors.LARGE_BYTES:
+            return False
+        fields = _split(data, self._limits)
+        rest = data if fields is None else fields[0]
+        if len(rest) >= tensors.LARGE_BYTES:
+            return True
+        inputs = parse("ModelInferRequest", rest).inputs if b"BYTES" in rest else ()
+        counts = (math.prod(each.shape[: tensors.MAX_RANK]) for each in inputs if each.datatype == "BYTES")
+        return sum(counts) > tensors.MANY_STRINGS
+
+    def decode_afresh(self, data: bytes) -> tuple[str, str, InferRequest]:
+        """As `decode`, but it copies the inputs and remembers nothing, so any thread may call it."""
+        message = parse("ModelInferRequest", data)
+        request = decode_request(message, message.raw_input_contents, self._limits)
+        return message.model_name, message.model_version, request
+
     def decode(self, data: bytes) -> tuple[str, str, InferRequest]:
         """The model, the version and the request. Raw inputs are views of `data`, and contents are copied."""
         if (fields := _split(data, self._limits)) is None:
-            message = parse("ModelInferRequest", data)
-            request = decode_request(message, message.raw_input_contents, self._limits)
-            return message.model_name, message.model_version, request
+            return self.decode_afresh(data)
         rest, request_id, raw = fields
         known = self._known.get(rest)
         if known is not None and len(known[2].inputs) == len(raw):
@@ -200,7 +217,8 @@ def encode_response(response: InferResponse, final: bool | None = None) -> bytes
         data = tensor.data
         span = tuple(data.parameters().items()) if isinstance(data, SharedSpan) else ()
         forms.append((tensor.name, tensor.datatype, tensor.shape, span))
-        content = b"" if span else tensors.to_binary(np.asarray(data))  # Clients find them by position.
+        # Clients find them by position.
+        content = b"" if span else tensor.packed or tensors.to_binary(np.asarray(data))
         raw += (_field_head(_RAW_OUTPUT_TAG, len(content)), content)
     parts: list[Any] = [_head(response.model, response.version, tuple(forms), final)]
     if response.id or response.parameters:

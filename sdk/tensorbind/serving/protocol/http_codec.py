@@ -95,7 +95,7 @@ def encode_response(response: InferResponse) -> tuple[bytes, int | None]:
         if isinstance(tensor.data, SharedSpan):
             pass  # Triton's C++ client takes any parameters here to hold binary_data_size.
         elif tensor.binary:
-            binary.append(tensors.to_binary(np.asarray(tensor.data)))
+            binary.append(tensor.packed or tensors.to_binary(np.asarray(tensor.data)))
             entry["parameters"] = {"binary_data_size": len(binary[-1])}
         elif tensor.datatype == "BYTES" and not tensors.is_text(tensor.data):
             raise RequestError(f"Output {tensor.name!r} is not UTF-8, as JSON must be. Ask for binary_data.")

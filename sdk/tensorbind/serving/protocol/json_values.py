@@ -18,6 +18,8 @@ from tensorbind.serving.protocol import tensors
 from tensorbind.serving.protocol.messages import MAX_MEMBERS, Parameters, described
 from tensorbind.serving.settings import Limits
 
+# A call of the encoder keeps the GIL, so even on a thread a long one would hold up the event loop.
+_WRITTEN_AT_ONCE = 1 << 13
 NUMPY = orjson.OPT_SERIALIZE_NUMPY
 
 # The closing quote is optional so that a string that never ends is scanned once, not once per quote.
@@ -203,6 +205,10 @@ def _strings(data: Any, most: int) -> Iterator[str]:
 def serializable(array: Array) -> object:
     """The flat elements of `array` in a form that orjson writes without loss."""
     flat = array.ravel()
+    if len(flat) > _WRITTEN_AT_ONCE:
+        parts = (flat[at : at + _WRITTEN_AT_ONCE] for at in range(0, len(flat), _WRITTEN_AT_ONCE))
+        texts = [orjson.dumps(serializable(part), option=NUMPY)[1:-1] for part in parts]
+        return orjson.Fragment(b"[%b]" % b",".join(texts))
     if flat.dtype.hasobject:
         return flat.tolist()
     if flat.dtype.kind in "biu":

@@ -56,6 +56,8 @@ class WireTensor:
     data: Array | Scattered | Tensor | SharedSpan
     """A Tensor is on a GPU, on its way from one model to another."""
     binary: bool = True
+    packed: bytes | memoryview | None = None
+    """Many strings in the binary layout, which would take the event loop too long to make."""
 
 
 @dataclass(slots=True)

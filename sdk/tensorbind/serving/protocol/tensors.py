@@ -39,6 +39,8 @@ WIRE_NAMES = {data_type: name for name, data_type in DATATYPES.items()}
 MAX_RANK = 32
 # Below this size a copy costs less than avoiding it.
 LARGE_BYTES = 64 << 10
+# More than this many strings take the event loop too long to read or write.
+MANY_STRINGS = 1 << 13
 _LENGTH = struct.Struct("<I")
 
 Shape = tuple[int, ...]
@@ -128,11 +130,11 @@ def _split_strings(name: str, count: int, raw: bytes | memoryview) -> Iterable[b
 
 def from_strings(shape: Shape, encoded: Iterable[bytes | memoryview]) -> Array:
     """A new array of as many strings as the shape takes: of str if all are UTF-8, and otherwise of bytes."""
-    items = list(encoded)
+    items = list(map(bytes, encoded))  # A million views would keep the garbage collector busy.
     try:
         return np.fromiter((str(item, "utf-8") for item in items), object).reshape(shape)
     except UnicodeDecodeError:
-        return np.fromiter(map(bytes, items), object).reshape(shape)
+        return np.fromiter(items, object).reshape(shape)
 
 
 def is_text(strings: Any) -> bool:

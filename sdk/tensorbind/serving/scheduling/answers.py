@@ -30,7 +30,8 @@ class Answers:
     ) -> WireTensor:
         """One output, in the port's datatype unless one is given. `labels` are for a port that has none.
 
-        It views `value`, unless that goes to shared memory or leaves a GPU. Those copies block.
+        It views `value`, unless that goes to shared memory or leaves a GPU. Those copies block, as does
+        packing many strings.
         """
         port = self._interface.outputs[asked.name]
         name, datatype, shape = port.name, datatype or port.datatype, shape_of(value)
@@ -46,7 +47,14 @@ class Answers:
         if asked.classes:
             by_row = self._interface.classifies_rows and len(shape) > 1
             classes = top_classes(name, value, asked.classes, port.labels or labels, by_row, self._limits)
-            return WireTensor(name, "BYTES", classes.shape, classes, asked.binary)
+            value, datatype, shape = classes, "BYTES", classes.shape
         if asked.span:
             return WireTensor(name, datatype, shape, job.windows[name].write(name, tensors.to_binary(value)))
-        return WireTensor(name, datatype, shape, value, asked.binary)
+        is_packed = asked.binary and has_many_strings(value) and not job.request.is_step
+        return WireTensor(
+            name, datatype, shape, value, asked.binary, tensors.to_binary(value) if is_packed else None
+        )
+
+
+def has_many_strings(data: object) -> bool:
+    return isinstance(data, np.ndarray) and data.dtype.hasobject and data.size > tensors.MANY_STRINGS

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from tensorbind.serving.backends.python.process import ModelProcess
-from tensorbind.serving.backends.python.values import from_plain, plain_response
+from tensorbind.serving.backends.python.values import plain_response
 from tensorbind.serving.failures import RequestError, Status, for_client
 from tensorbind.serving.model import Neighbours, ServedModel
 from tensorbind.serving.protocol.messages import InferResponse, RequestedOutput, new_request
@@ -51,7 +51,7 @@ class Calls:
 
     def _start(self, process: ModelProcess, number: int, given: dict[str, Any], streams: bool) -> None:
         request = new_request(given["id"], given["parameters"], binary_by_default=True)
-        request.inputs = [from_plain(name, array) for name, array in given["inputs"]]
+        request.inputs = given["inputs"]
         request.outputs = [RequestedOutput(name) for name in given["outputs"]]
         model = self._neighbours.find(given["model"], given["version"], request.sequence)
         if model is self._caller and len(model.plan.devices) == 1 and not model.is_decoupled:

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 from tensorbind.errors import ModelError
 from tensorbind.serving.backends.python.calls import Calls
 from tensorbind.serving.backends.python.process import Message, ModelProcess
-from tensorbind.serving.backends.python.values import PlainResponse, plain_response, to_plain
+from tensorbind.serving.backends.python.values import PlainResponse, from_plain, plain_response, to_plain
 from tensorbind.serving.failures import RequestError, Status
 from tensorbind.serving.logs import log
 from tensorbind.serving.protocol.messages import InferResponse
@@ -184,10 +184,17 @@ class Instance:
             replies.put((kind, f"Its process ended with status {rest[0]}."))
         elif kind == "is_ready":
             process.post("answer", rest[0], self._owner.calls.is_ready(*rest[1:]), True)
-        elif not self._on_loop(self._owner.calls.receive, process, kind, *rest) and kind == "call":
+        elif kind == "call":
+            self._call(process, *rest)
+        else:
+            self._on_loop(self._owner.calls.receive, process, kind, *rest)
+
+    def _call(self, process: ModelProcess, number: int, given: dict[str, Any], streams: bool) -> None:
+        given["inputs"] = [from_plain(*each) for each in given["inputs"]]  # Too slow for the event loop.
+        if not self._on_loop(self._owner.calls.receive, process, "call", number, given, streams):
             self._was_refused_a_call = True
             refusal = RequestError("Other models can be called only for a request.", Status.UNAVAILABLE)
-            process.post("answer", rest[0], plain_response(refusal), True)
+            process.post("answer", number, plain_response(refusal), True)
 
     def _respond(self, process: ModelProcess, number: int, response: PlainResponse | None, size: int) -> None:
         """A `size` of 0 marks the final response."""
