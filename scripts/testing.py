@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack
+from importlib.util import find_spec
 
 import pytest
 
@@ -12,14 +13,18 @@ from tests.mock_cuda import building
 
 PYTEST = [sys.executable, "-m", "pytest"]
 SCHEDULES = "lazy", "random"
+# A file's tests share their costly fixtures. More processes would need too much memory for the slow tests.
+_SIDE_BY_SIDE = "--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder"
 _ONE_RUN = {"--gpu", "--cpu", "--help", "-h", "--version"}
 
 
 def main(arguments: list[str]) -> int:
     for_pytest = [argument for argument in arguments if argument not in ("--cpu", "--mock")]
+    is_whole = all(argument.startswith("--") for argument in arguments) and "--gpu" not in arguments
+    first = [*PYTEST, *(_SIDE_BY_SIDE if is_whole and find_spec("xdist") else ()), *for_pytest]
     if _ONE_RUN.intersection(arguments):
-        return subprocess.run([*PYTEST, *for_pytest]).returncode
-    statuses = [] if "--mock" in arguments else [subprocess.run([*PYTEST, *for_pytest]).returncode]
+        return subprocess.run(first).returncode
+    statuses = [] if "--mock" in arguments else [subprocess.run(first).returncode]
     if statuses in ([pytest.ExitCode.INTERRUPTED], [pytest.ExitCode.USAGE_ERROR]):
         return statuses[0]
     try:

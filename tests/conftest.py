@@ -17,7 +17,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    if path := config.getoption("--results"):
+    if (path := config.getoption("--results")) and not hasattr(config, "workerinput"):
         config.pluginmanager.register(_Results(path))
 
 
