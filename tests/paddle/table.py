@@ -19,7 +19,7 @@ from tests.paddle.tensors import filled
 
 @dataclass
 class Trial:
-    """One program that holds all of an operator's cases."""
+    """One program that holds some cases of an operator."""
 
     key: str
     cases: list

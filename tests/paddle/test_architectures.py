@@ -1,6 +1,7 @@
 """The models that people run load from the table alone, and give Paddle's results."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -56,13 +57,18 @@ def on_paddle(paths):
     return dict(zip(paths, zip(paths.values(), results, strict=True), strict=True))
 
 
-@pytest.fixture(scope="module", params=PADDLES)
-def exported(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("architectures")
-    peers.run(
-        PADDLES[request.param](), PROGRAMS / "architectures.py", folder, PYTHONPATH=str(peers.toolkits())
-    )
-    return on_paddle({name: files.locate(folder, name) for name in NAMES})
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    folders = {kind: tmp_path_factory.mktemp(kind) for kind in PADDLES}
+
+    def export(kind):
+        peers.run(
+            PADDLES[kind](), PROGRAMS / "architectures.py", folders[kind], PYTHONPATH=str(peers.toolkits())
+        )
+        return on_paddle({name: files.locate(folders[kind], name) for name in NAMES})
+
+    with ThreadPoolExecutor() as threads:
+        return dict(zip(PADDLES, threads.map(export, PADDLES), strict=True))
 
 
 @pytest.fixture(scope="module")
@@ -83,8 +89,9 @@ def assert_agrees(name, paths, results):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_an_architecture_gives_paddles_results(exported, name, cache):
-    assert_agrees(name, *exported[name])
+@pytest.mark.parametrize("kind", PADDLES)
+def test_an_architecture_gives_paddles_results(exported, kind, name, cache):
+    assert_agrees(name, *exported[kind][name])
 
 
 @pytest.mark.parametrize("name", OCR)

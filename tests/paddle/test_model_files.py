@@ -7,11 +7,12 @@ import pytest
 from tensorbind import paddle as inference
 from tensorbind.errors import TensorbindError
 from tensorbind.paddle import Config
-from tensorbind.paddle.conversion.files import locate
+from tensorbind.paddle.conversion.files import locate, read
+from tensorbind.paddle.program.parameters import parameter_file, read_parameters
 from tensorbind.paddle.program.parsing import parse
 from tensorbind.paddle.program.schema import ProgramMessage
 from tests.paddle.files import JSON_MODELS, PDMODELS, assert_is_the_dense_model, config_of, run
-from tests.paddle.handmade import chain
+from tests.paddle.handmade import chain, op, write
 
 pytestmark = pytest.mark.usefixtures("cache")
 
@@ -191,3 +192,26 @@ def test_convert_never_overwrites_its_sources(exported):
         with pytest.raises(TensorbindError, match="Name a new file"):
             inference.convert(exported, output=output)
     assert (exported / "inference.pdiparams").read_bytes() == before
+
+
+def test_a_recurrent_layer_loads_with_its_dropout_state_saved(tmp_path):
+    """As paddle.static.save_inference_model writes it."""
+    source = read(*locate(JSON_MODELS, "recurrent"))
+    program, document = parse(source.program, ""), json.loads(source.program)
+    stored = read_parameters(program, source)
+    arrays = {name: stored[variable] for name, variable in program.parameters.items()}
+    for each in document["program"]["regions"][0]["blocks"][0]["ops"]:
+        if each["#"] == "p" and each["A"][3] not in arrays:
+            each["OA"][0], arrays[each["A"][3]] = 1, np.zeros(each["O"]["TT"]["D"][1], np.uint8)
+    assert len(arrays) == len(stored) + 1
+    (tmp_path / "model.json").write_text(json.dumps(document))
+    (tmp_path / "model.pdiparams").write_bytes(parameter_file(array for _, array in sorted(arrays.items())))
+    configs, ids = (Config(tmp_path), Config(JSON_MODELS, "recurrent")), np.array([[3, 1, 4]])
+    np.testing.assert_array_equal(*(run(inference.create_predictor(each), ids) for each in configs))
+
+
+def test_a_value_that_passes_through_float16_is_rounded(tmp_path):
+    there = op("cast", {"X": "x"}, {"Out": "half"}, in_dtype=5, out_dtype=4)
+    back = op("cast", {"X": "half"}, {"Out": "y"}, in_dtype=4, out_dtype=5)
+    path = write(tmp_path, {"x": [-1], "half": ("float16", [-1]), "y": [-1]}, "x", "y", there, back)
+    assert run(inference.create_predictor(Config(path)), np.array([2049], "f")).tolist() == [2048]

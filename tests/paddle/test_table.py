@@ -1,5 +1,7 @@
 """Every case of the table of verified forms runs on Paddle and on tensorbind."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from tensorbind.paddle.forms.signatures import JSON, PDMODEL, entries, signatures
@@ -17,20 +19,30 @@ def on_paddle(request, tmp_path_factory):
     items = (
         item for item in request.session.items if item.originalname == "test_each_case_gives_paddles_results"
     )
-    rows, made = [(item.callspec.params["suffix"], item.callspec.params["key"]) for item in items], {}
-    for suffix in dict(rows):
-        chosen = [(key, list(cases(key, suffix))) for each, key in rows if each == suffix]
-        made |= {
-            (suffix, each.key): each for each in trials(chosen, suffix, tmp_path_factory.mktemp("cases"))
-        }
-    return made
+    rows = [(item.callspec.params["suffix"], item.callspec.params["key"]) for item in items]
+    folders = {suffix: tmp_path_factory.mktemp("cases") for suffix in dict(rows)}
+
+    def of_format(suffix):
+        chosen = [(key, part) for each, key in rows if each == suffix for part in parts(key, suffix)]
+        return trials(chosen, suffix, folders[suffix])
+
+    with ThreadPoolExecutor() as threads:
+        return dict(zip(folders, threads.map(of_format, folders), strict=True))
+
+
+def parts(key, suffix):
+    """The time to load a model grows faster than its branches, of which a detector has many."""
+    every, size = list(cases(key, suffix)), 4 if "nms" in key or "proposals" in key else 100
+    return [every[at : at + size] for at in range(0, len(every), size)]
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(("suffix", "key"), ROWS)
 def test_each_case_gives_paddles_results(on_paddle, suffix, key):
-    assert faults(on_paddle[suffix, key]) == []
+    own = [trial for trial in on_paddle[suffix] if trial.key == key]
+    assert [case for trial in own for case in trial.cases] == list(cases(key, suffix))
+    assert [fault for trial in own for fault in faults(trial)] == []
 
 
 @pytest.mark.slow

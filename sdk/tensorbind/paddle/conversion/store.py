@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from tensorbind.paddle.conversion.checking import Inputs
 
 # Raise this when a change to conversion should reach models that are already cached.
-_VERSION = 4
+_VERSION = 5
 _MOST_LISTED = 10
 
 

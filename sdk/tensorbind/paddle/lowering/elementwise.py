@@ -91,7 +91,10 @@ def clip(g: Writer, op: Call) -> Value:
 
 @lowers("cast")
 def cast(g: Writer, op: Call) -> Value:
-    return g.value(op.x).cast(op.dtype)
+    x: Value = op.x
+    if x.dtype == np.float16:  # onnxruntime would cancel two casts in a row, and with them the rounding.
+        x = x.reshape(x.shape())
+    return x.cast(op.dtype)
 
 
 @lowers("increment")
@@ -159,6 +162,11 @@ def logic(g: Writer, op: Call) -> Value:
 @lowers("where")
 def where(g: Writer, op: Call) -> Value:
     return g("Where", op.condition, op.x, op.y)
+
+
+@lowers("masked_fill")
+def masked_fill(g: Writer, op: Call) -> Value:
+    return g("Where", op.mask, op.value.cast(op.x.dtype), op.x)
 
 
 @lowers("add_n")

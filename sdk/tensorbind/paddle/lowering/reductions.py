@@ -14,6 +14,8 @@ _KINDS = {
     "mean_all": "Mean",
     "max": "Max",
     "min": "Min",
+    "amax": "Max",
+    "amin": "Min",
     "prod": "Prod",
     "logsumexp": "LogSumExp",
     "all": "Min",

@@ -124,6 +124,11 @@ def expand_as(g: Writer, op: Call) -> Value:
     return g("Expand", op.x, op.y.shape() if op.y else op.target_shape)
 
 
+@lowers("repeat_interleave")
+def repeat_interleave(g: Writer, op: Call) -> Value:
+    return g("Gather", op.x, g.count(op.x.size(op.axis) * op.repeats) / op.repeats, axis=op.axis)
+
+
 @lowers("meshgrid")
 def meshgrid(g: Writer, op: Call) -> list[Value]:
     sizes, count = g.sizes([g("Size", each) for each in op.inputs]), len(op.inputs)

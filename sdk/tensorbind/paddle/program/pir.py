@@ -51,8 +51,8 @@ class _Reader:
         dialect, _, kind = stored["#"].rpartition(".")
         if kind == "p":
             (variable,) = self._declare(stored["O"])
-            # An LSTM's dropout state is listed as a parameter and never saved.
-            if (name := stored["A"][3]).endswith("__non_persistable"):
+            # An LSTM's dropout state is listed as a parameter, and only some exports save it.
+            if (name := stored["A"][3]).endswith("__non_persistable") and not stored["OA"][0]:
                 self._names[stored["O"]["%"]] = []
             else:
                 self.parameters[name] = variable
