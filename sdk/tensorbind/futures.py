@@ -1,17 +1,22 @@
 """A Future that survives Ctrl-C in the thread that waits for it."""
 
-import _thread
 from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
+from tensorbind.locks import SafeLock
+
 _Result = TypeVar("_Result")
 
 
-class _Condition(_thread.RLock):  # type: ignore[misc]
-    """What Future needs of a Condition. `with` runs no Python code here, so it cannot leave the lock held."""
+class _Condition(SafeLock):
+    """What Future needs of a Condition."""
+
+    __slots__ = ("acquire", "release", "sleepers")
 
     def __init__(self) -> None:
+        super().__init__()
+        self.acquire, self.release = self._lock.acquire, self._lock.release
         self.sleepers: set[SimpleQueue[None]] = set()
 
     def notify_all(self) -> None:
