@@ -134,10 +134,13 @@ def test_a_producer_that_takes_no_stream_is_taken_to_order_the_default_one(mock)
     assert from_dlpack(array).copy_to_cpu().tolist() == [5] * 4
 
 
-def test_an_allocators_buffer_is_not_used_under_its_last_users_kernels(lazy_mock):
+@pytest.mark.parametrize("is_bare", [False, True])
+def test_an_allocators_buffer_is_not_used_under_its_last_users_kernels(lazy_mock, is_bare):
     recycled = DLPackArray(lazy_mock, [1024], "uint8")
-    recycled.write(7)
-    tensor = Tensor.for_images(1, (2, 2), "RGB8", allocator=lambda nbytes, alignment: recycled)
+    with using_stream(1 if is_bare else recycled.stream):
+        recycled.write(7)
+    given = recycled.__dlpack__(stream=-1, max_version=(1, 0)) if is_bare else recycled
+    tensor = Tensor.for_images(1, (2, 2), "RGB8", allocator=lambda nbytes, alignment: given)
     tensor.copy_from_cpu(np.ones(tensor.shape(), np.uint8))
     assert (tensor.copy_to_cpu() == 1).all()
     assert recycled.read()[0] == 1

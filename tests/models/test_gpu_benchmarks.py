@@ -17,6 +17,6 @@ def test_the_gpu_suites_run_to_their_end_on_the_mock_and_give_no_figure(tmp_path
     assert done.returncode == 0, done.stderr[-4000:]
     assert "[mock CUDA]" not in done.stderr
     lines = [line for line in done.stdout.splitlines() if not line.startswith("==")]
-    assert len(lines) == 18
+    assert len(lines) == 19
     assert all(line.endswith(": rehearsed") for line in lines)
     assert not (tmp_path / "gpu.json").exists()

@@ -32,10 +32,9 @@ def test_each_sentence_gets_what_it_would_alone():
     assert largest_error(public.minilm(), sentences([5, 7, 30, 6, 28, 120, 1])) < 1e-4
 
 
-def test_dynamic_quantisation_needs_sequences_to_run_alone():
-    data = sentences([7, 7, 6, 5])
-    assert largest_error(public.minilm_quantized(), data, padding="none") > 1e-2
-    assert largest_error(public.minilm_quantized(), data, max_batch=1) < 1e-6
+@pytest.mark.parametrize("settings", [{}, {"padding": "none"}, {"max_batch": 1}], ids=str)
+def test_under_dynamic_quantisation_each_sequence_gets_its_own_result(settings):
+    assert largest_error(public.minilm_quantized(), sentences([7, 7, 6, 5]), **settings) < 1e-6
 
 
 def test_a_sentence_beyond_the_position_table_is_named():
