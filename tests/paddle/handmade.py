@@ -11,7 +11,7 @@ def op(kind, inputs, outputs, **attributes):
     return kind, inputs, outputs, attributes
 
 
-def write(folder, variables, inputs, outputs, *operators):
+def write(folder, variables, inputs, outputs, *operators, with_lod=()):
     """The program's path. `variables` has a shape for each name, or a pair of a type and a shape."""
     program = schema.ProgramMessage()
     block = program.blocks.add()
@@ -26,6 +26,7 @@ def write(folder, variables, inputs, outputs, *operators):
             _NUMBERS[element],
             shape,
         )
+        made.dense.lod_levels = int(name in with_lod)
     feeds = [op("feed", {"X": "feed"}, {"Out": name}, col=at) for at, name in enumerate(inputs.split())]
     fetches = [op("fetch", {"X": name}, {"Out": "fetch"}, col=at) for at, name in enumerate(outputs.split())]
     for kind, reads, writes, attributes in (*feeds, *operators, *fetches):

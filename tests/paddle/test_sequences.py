@@ -94,6 +94,21 @@ def test_an_output_that_is_chosen_alone_keeps_its_lod(cache):
     assert classify(predictor, [[0, 4, 9]]).lod() == [[0, 2, 5]]
 
 
+@pytest.mark.parametrize(("pooled", "totals"), [("both", [1, 9, 3, 0, 3]), ("left", [1, 9])])
+def test_the_sequences_of_two_inputs_are_appended(cache, tmp_path, pooled, totals):
+    both = op("concat", {"X": "left right"}, {"Out": "both"}, axis=0)
+    sums = op("sequence_pool", {"X": pooled}, {"Out": "sums"}, pooltype="SUM")
+    variables = {name: [-1, 1] for name in ("left", "right", "both", "sums")}
+    path = write(tmp_path, variables, "left right", "both sums", both, sums, with_lod=["right"])
+    predictor = tb.create_predictor(tb.Config(inference.convert(path).model))
+    for name, offsets in ("left", [0, 1, 4]), ("right", [0, 2, 2, 3]):
+        predictor.get_input_handle(name).copy_from_cpu(IDS[: offsets[-1]].astype("f"))
+        predictor.get_input_handle(name).set_lod([offsets])
+    predictor.run()
+    assert predictor.get_output_handle("both").lod() == [[0, 1, 4, 6, 6, 7]]
+    assert predictor.get_output_handle("sums").copy_to_cpu().ravel().tolist() == totals
+
+
 @pytest.mark.gpu
 def test_offsets_reach_the_device_and_come_back(cache, tmp_path):
     last = op("sequence_pool", {"X": "ids"}, {"Out": "last"}, pooltype="LAST")

@@ -45,12 +45,20 @@ def documents(ids):
     return [paddle.tanh(sentences), nn.sequence_pool(sentences, "last")]
 
 
+def joined(ids):
+    """Joining rows appends their sequences."""
+    vectors = embedded(ids)
+    words = paddle.concat([vectors, -vectors, vectors * 2], axis=-2)
+    sentences = nn.sequence_pool(paddle.tanh(words), "sum")
+    return [words, paddle.concat([sentences, sentences]), paddle.concat([vectors, vectors], axis=1)]
+
+
 paddle.enable_static()
-for model in (bag_of_words, text_cnn, tagger, documents):
+for model in (bag_of_words, text_cnn, tagger, documents, joined):
     paddle.seed(0)
     main, start, path = static.Program(), static.Program(), Path(sys.argv[1], f"{model.__name__}.pdmodel")
     with static.program_guard(main, start), paddle.utils.unique_name.guard():
-        ids = static.data("ids", [None, 1], "int64", lod_level=2 if model is documents else 1)
+        ids = static.data("ids", [None, 1], "int64", lod_level=2 if model in (documents, joined) else 1)
         outputs = model(ids)
         static.Executor().run(start)
         static.save_inference_model(

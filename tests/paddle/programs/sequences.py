@@ -14,7 +14,8 @@ FLAT = [[[0, 3, 4, 9]], [[0, 7, 9]], [[0, 0, 2, 2, 6, 6]], [[0, 1]], [[0, 40, 41
 NESTED = [[[0, 2, 3], [0, 3, 4, 9]], [[0, 1, 1, 4], [0, 2, 2, 5, 6]]]
 
 results = {}
-for name, lods in {"bag_of_words": FLAT, "text_cnn": FLAT, "tagger": FLAT, "documents": NESTED}.items():
+models = {"bag_of_words": FLAT, "text_cnn": FLAT, "tagger": FLAT, "documents": NESTED, "joined": NESTED}
+for name, lods in models.items():
     random = np.random.default_rng(0)
     config = inference.Config(f"{sys.argv[1]}/{name}.pdmodel", f"{sys.argv[1]}/{name}.pdiparams")
     config.disable_glog_info()

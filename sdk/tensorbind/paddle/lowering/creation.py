@@ -41,8 +41,8 @@ def full_like(g: Writer, op: Call) -> Value:
 @lowers("full_batch_size_like")
 def full_batch_size_like(g: Writer, op: Call) -> Value:
     sizes, rows = list(op.shape), op.input.size(op.input_dim_idx)
-    if op.input_dim_idx == 0 and g.has_lod(op.input):
-        rows = g.lod_of(op.input)[-1].size(0) - 1  # A batch of sequences has as many rows as sequences.
+    if op.input_dim_idx == 0 and g.has_lod(op.input.lod):
+        rows = g.levels(op.input.lod)[-1].size(0) - 1  # A batch of sequences has as many rows as sequences.
     sizes[op.output_dim_idx] = rows
     return g.fill(_filler(op), op.dtype, sizes)
 

@@ -15,7 +15,7 @@ _MOST_GROWTH = math.log(1000 / 16)
 
 def _offsets(g: Writer, boxes: Value, counts: Value | None) -> Value:
     """Where each picture's boxes start. Before Paddle 2, a LoD said so."""
-    return segments.offsets_of(g, counts) if counts else g.lod_of(boxes)[-1]
+    return segments.offsets_of(g, counts) if counts else g.levels(boxes.lod)[-1]
 
 
 def _count(mask: Value, axis: int) -> Value:

@@ -85,7 +85,7 @@ class Lowered:
         outputs = {name: self._read(variable, self.scope) for name, variable in program.outputs.items()}
         outputs |= {probe_name(variable): self._read(variable, self.scope) for variable in probes}
         for name, value in list(outputs.items()):
-            lod = g.offsets.get(value.lod, ()) if isinstance(value.lod, str) else value.lod
+            lod = g.levels(value.lod) if g.is_known(value.lod) else ()
             outputs |= {offsets_name(name, level): offsets for level, offsets in enumerate(lod)}
         ends = [
             helper.make_node("Identity", [v.name], [name]) for name, v in outputs.items() if v.name != name

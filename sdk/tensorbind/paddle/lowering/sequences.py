@@ -15,7 +15,7 @@ _RUN = 16
 
 def _packed(g: Writer, x: Value) -> tuple[Value, Value]:
     """The rows, and the innermost offsets."""
-    offsets = g.lod_of(x)[-1]
+    offsets = g.levels(x.lod)[-1]
     return segments.checked(x, offsets), offsets
 
 
@@ -41,7 +41,7 @@ def pool(g: Writer, op: Call) -> Value:
                 g("Sqrt", column.cast(x.dtype)) if op.pooltype == "SQRT" else column.cast(x.dtype)
             )
         result = g("Where", column > 0, result, op.pad_value)
-    return result.with_lod(g.lod_of(op.x)[:-1])
+    return result.with_lod(g.levels(op.x.lod)[:-1])
 
 
 def _pooled(g: Writer, x: Value, offsets: Value, *, is_max: bool) -> Value:
@@ -87,9 +87,9 @@ def convolution(g: Writer, op: Call) -> Value:
 @lowers("/sequence_expand")
 def expand(g: Writer, op: Call) -> Value:
     """Repeats each sequence of x, or each row if it has no LoD, as often as y's sequence is long."""
-    repeats = g.lod_of(op.y)[op.ref_level]
+    repeats = g.levels(op.y.lod)[op.ref_level]
     copies = segments.segment_of_each_row(g, repeats)
-    if not g.has_lod(op.x):
+    if not g.has_lod(op.x.lod):
         return segments.checked(op.x, repeats.size(0) - 1)[copies]
     x, offsets = _packed(g, op.x)
     offsets = offsets.reshape(repeats.shape())
@@ -100,14 +100,14 @@ def expand(g: Writer, op: Call) -> Value:
 
 @lowers("/sequence_expand_as")
 def expand_as(g: Writer, op: Call) -> Value:
-    lod = g.lod_of(op.y)
+    lod = g.levels(op.y.lod)
     return segments.checked(op.x, lod[0].size(0) - 1)[segments.segment_of_each_row(g, lod[0])].with_lod(lod)
 
 
 @lowers("/sequence_pad")
 def pad(g: Writer, op: Call) -> tuple[Value, Value]:
     x, _ = _packed(g, op.x)
-    offsets, *inner = g.lod_of(op.x)
+    offsets, *inner = g.levels(op.x.lod)
     if inner:
         raise CannotLowerError("on a LoD of several levels")
     lengths = segments.lengths_of(offsets)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensorbind.paddle.lowering.call import Call, lowers
-from tensorbind.paddle.lowering.writer import END, CannotLowerError, Value, Writer
+from tensorbind.paddle.lowering.writer import END, Appended, CannotLowerError, Value, Writer
 
 
 @lowers("shape", "shape64")
@@ -74,7 +74,9 @@ def flatten_to_matrix(g: Writer, op: Call) -> Value:
 
 @lowers("concat")
 def concat(g: Writer, op: Call) -> Value:
-    return g("Concat", *op.x, axis=op.axis)
+    lods = tuple(each.lod for each in op.x)
+    appends = op.axis in (0, -op.x[0].rank) and all(lods) and len(set(map(g.depth, lods))) == 1
+    return g("Concat", *op.x, axis=op.axis).with_lod(Appended(lods) if appends else lods[0])
 
 
 @lowers("stack")

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -25,7 +26,14 @@ _RESULT_TYPES: dict[str, Any] = {
 }
 
 # Levels of offsets, or the name of the input whose LoD it is, if that has one.
-LoD: TypeAlias = "tuple[Value, ...] | str"
+LoD: TypeAlias = "tuple[Value, ...] | str | Appended"
+
+
+@dataclass(frozen=True)
+class Appended:
+    """The sequences of several LoDs, one after another. It is computed only if something reads it."""
+
+    parts: tuple[LoD, ...]
 
 
 class CannotLowerError(Exception):
@@ -214,19 +222,41 @@ class Writer:
         """Where the flattened mask is true."""
         return self("NonZero", mask.reshape(-1)).squeeze(0)
 
-    def has_lod(self, value: Value) -> bool:
+    def has_lod(self, lod: LoD) -> bool:
         """Whether the program says so. For an input, Paddle would look at each run."""
-        return bool(self.lod_levels[value.lod] if isinstance(value.lod, str) else value.lod)
+        if isinstance(lod, Appended):
+            return all(map(self.has_lod, lod.parts))
+        return bool(self.lod_levels[lod] if isinstance(lod, str) else lod)
 
-    def lod_of(self, value: Value) -> tuple[Value, ...]:
+    def levels(self, lod: LoD) -> tuple[Value, ...]:
         """The levels of offsets. Those of an input become hidden inputs when they are first needed."""
-        if not value.lod:
+        if not lod:
             raise CannotLowerError("on a value that has no LoD")
-        if not isinstance(value.lod, str):
-            return value.lod
-        levels = range(max(self.lod_levels[value.lod], 1))
-        hidden = tuple(Value(self, offsets_name(value.lod, level), np.dtype(np.int64)) for level in levels)
-        return self.offsets.setdefault(value.lod, hidden)
+        if isinstance(lod, Appended):
+            parts = map(self.levels, lod.parts)
+            return tuple(reduce(self._append, level) for level in zip(*parts, strict=True))
+        if not isinstance(lod, str):
+            return lod
+        levels = range(self.depth(lod))
+        hidden = tuple(Value(self, offsets_name(lod, level), np.dtype(np.int64)) for level in levels)
+        return self.offsets.setdefault(lod, hidden)
+
+    def depth(self, lod: LoD) -> int:
+        """How many levels it has, if it is set."""
+        if isinstance(lod, Appended):
+            return self.depth(lod.parts[0])
+        return max(self.lod_levels[lod], 1) if isinstance(lod, str) else len(lod)
+
+    def is_known(self, lod: LoD) -> bool:
+        """Whether an output can carry it. A model that reads no LoD takes no offsets."""
+        if isinstance(lod, Appended):
+            return all(map(self.is_known, lod.parts))
+        if isinstance(lod, str):
+            return lod in self.offsets or (bool(self.offsets) and self.has_lod(lod))
+        return bool(lod)
+
+    def _append(self, first: Value, second: Value) -> Value:
+        return self("Concat", first, second[1:] + first[-1:], axis=0)
 
     def branch(self, condition: Value, *sides: Callable[[], Sequence[Value]]) -> list[Value]:
         """The results of the first function if the condition holds, and else those of the second."""
