@@ -1,6 +1,6 @@
 """How the two formats spell each operator. signatures.txt has the data, and explains its notation."""
 
-import ast
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from importlib.resources import files
 from typing import Any
 
 JSON, PDMODEL = ".json", ".pdmodel"
+_WORDS = {"True": True, "False": False, "None": None, "inf": float("inf"), "-inf": float("-inf")}
 
 _ARGUMENT = re.compile(r"(~?)(\w+)(?::([\w-]+))?(\+?)(?:(@)([\w,]*))?(?:=(.*))?")
 
@@ -52,9 +53,12 @@ def entries(file: str) -> Iterator[tuple[list[str], str]]:
 
 def literal(text: str) -> Any:
     """A Python literal, an infinity, or else a string without its quotes."""
+    # Not ast.literal_eval: on early releases of Python 3.11 it can fail when two threads call it at once.
+    if text in _WORDS:
+        return _WORDS[text]
     try:
-        return float(text) if text in ("inf", "-inf") else ast.literal_eval(text)
-    except (ValueError, SyntaxError):
+        return json.loads(text.replace("'", '"'))
+    except ValueError:
         return text
 
 
