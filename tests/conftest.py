@@ -51,7 +51,8 @@ def pytest_collection_modifyitems(config, items):
 
     def wanted(item):
         fits = (needed or {"cpu"}) <= _back_ends(item)
-        repeated = item.get_closest_marker("once") and os.environ.get("MOCK_CUDA_SCHEDULE") == "random"
+        once = item.get_closest_marker("once")
+        repeated = once and once.args[0] != os.environ.get("MOCK_CUDA_SCHEDULE", once.args[0])
         return fits and not repeated and (config.getoption("--slow") or not item.get_closest_marker("slow"))
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])

@@ -47,7 +47,7 @@ def copy(tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.mock
-@pytest.mark.once
+@pytest.mark.once("lazy")
 @pytest.mark.parametrize("name", CAUGHT_BY)
 def test_its_test_fails_without_this_wait(copy, name):
     wait = WAITS[name]

@@ -10,6 +10,7 @@ from tests.docs.pages import ROOT
 
 @pytest.mark.slow
 @pytest.mark.mock
+@pytest.mark.once("random")
 @pytest.mark.timeout(900)
 def test_the_gpu_suites_run_to_their_end_on_the_mock_and_give_no_figure(tmp_path):
     command = [sys.executable, "-m", "scripts.benchmarks", "--gpu", "--output", tmp_path / "gpu.json"]

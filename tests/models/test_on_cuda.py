@@ -127,8 +127,14 @@ def test_a_stock_export_has_its_attention_fused_and_is_captured(cuda_device, tmp
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-@GRAPHS
-@pytest.mark.parametrize("name", ["minilm", "gpt2", "cnn"])
+@pytest.mark.parametrize(
+    ("name", "graphs"),
+    [
+        pytest.param("minilm", False, marks=pytest.mark.once("lazy")),
+        pytest.param("minilm", "auto", marks=pytest.mark.once("random")),
+        *((name, graphs) for name in ("gpt2", "cnn") for graphs in (False, "auto")),
+    ],
+)
 def test_device_memory_is_flat_over_a_thousand_runs_of_fifty_shapes(mock, graphs, name):
     state = None
     if name == "minilm":

@@ -72,8 +72,8 @@ def ocr_models():
 
 
 def environment():
-    """Variables under which a peer's Python imports this checkout, and keeps bytecode as pip would."""
-    variables = {"PYTHONPATH": str(ROOT / "sdk"), "ORT_DISABLE_TELEMETRY": "1", "PYTHONDONTWRITEBYTECODE": ""}
+    """Variables under which a peer's Python imports this checkout."""
+    variables = {"PYTHONPATH": str(ROOT / "sdk"), "ORT_DISABLE_TELEMETRY": "1"}
     return os.environ | variables
 
 

@@ -81,7 +81,7 @@ def zeros(dtype: DataType, shape: Sequence[int]) -> Array:
 
 
 def random_values(
-    spec: TensorSpec, shape: Sequence[int], random: np.random.Generator, *, limit: int = 2, low: float = 0
+    spec: TensorSpec, shape: Sequence[int], random: "np.random.Generator", *, limit: int = 2, low: float = 0
 ) -> Array:
     """Floats from `low` to 1, and integers below `limit`. A mask is all ones, and token types are zeros.
 
