@@ -99,8 +99,9 @@ class Store:
         with suppress(OSError):
             names = os.listdir(folder)  # noqa: PTH208
             own = list(filter(_ENTRY.fullmatch, names))
-            for name in own:
-                _make_private(folder / name)
+            if folder.stat().st_mode & 0o077:  # Else no one can reach them, and the walk would slow loads.
+                for name in own:
+                    _make_private(folder / name)
             if len(own) == len(names) and not folder.stat().st_mode & stat.S_ISVTX:
                 _make_private(folder, inside=False)
             if folder.parent == cache_root() and not os.environ.get("TENSORBIND_CACHE"):
