@@ -22,14 +22,15 @@ def in_turns(
     """Median seconds per call of each contender, after one untimed round.
 
     Each round times `calls` calls of every contender, and the order rotates, so drift in the machine's
-    speed falls on all alike. `pause` lets one contender's spinning threads go idle before the next starts.
+    speed falls on all alike. It is also reversed, so that none always follows the same one. `pause` lets
+    one contender's spinning threads go idle before the next starts.
     """
     names = list(contenders)
     rounds, calls = (1, 1) if REHEARSAL else (rounds, calls)
     samples: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(rounds + 1):
-        first = turn % len(names)
-        for name in names[first:] + names[:first]:
+        laps, first = divmod(turn, len(names))
+        for name in (names[first:] + names[:first])[:: (-1) ** laps]:
             work = contenders[name]
             time.sleep(pause)
             start = time.perf_counter()

@@ -50,7 +50,7 @@ TARGETS = dict.fromkeys(OCR, (1.5, None)) | {
 NO_LOSS = (0.98, 0.98)
 # The models whose loads are measured, and whether a pass pays on each.
 PAYS = {"detection": True, "recognition": True, "cross-encoder": True, "minilm": False}
-TURN_SECONDS, LOADS = 0.06, 5
+TURN_SECONDS, SIDE_SECONDS, LOADS = 0.06, 5, 5
 
 
 def run(report: Report) -> None:
@@ -74,7 +74,8 @@ def _speed(report: Report, name: str, workload: Workload, threads: int) -> None:
     session = cpu_session(workload.model, threads)
     outputs = ["logits"] if last else [output.name for output in session.get_outputs()]
     expected = session.run(outputs, feed)
-    calls = max(1, round(TURN_SECONDS / timeit.timeit(lambda: session.run(outputs, feed), number=1)))
+    once = timeit.timeit(lambda: session.run(outputs, feed), number=1)
+    calls, rounds = max(1, round(TURN_SECONDS / once)), min(60, max(18, round(SIDE_SECONDS / once)))
     config = tb.Config(workload.model, threads=threads, **({"outputs": {"logits": "last"}} if last else {}))
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -91,7 +92,7 @@ def _speed(report: Report, name: str, workload: Workload, threads: int) -> None:
         }
         if openvino := stack.enter_context(openvino_side(workload, threads, expected[0], folder)):
             contenders["OpenVINO"] = lambda: openvino(calls)
-        turns = in_turns(contenders, rounds=15, pause=0.05 if threads > 1 else 0)
+        turns = in_turns(contenders, rounds=rounds, pause=0.05 if threads > 1 else 0)
     readings = scaled({side: seconds / calls for side, seconds in turns.items()}, "ms")
     work = f"{workload.title}, {threads} thread{'s' * (threads > 1)}"
     targets = {
