@@ -25,6 +25,8 @@ _ORDER = (
     "ensemble",
     "sequences",
     "tune",
+    "frames",
+    "loading",
 )
 
 
