@@ -24,6 +24,7 @@ def test_every_wait_in_the_source_is_in_the_table():
 def run_tests(root, names):
     command = [
         sys.executable,
+        "-B",  # Two mutants of one size, written within a second, would share their bytecode.
         "-m",
         "pytest",
         "-xq",

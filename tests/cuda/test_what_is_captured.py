@@ -211,6 +211,7 @@ def test_a_damaged_model_is_blamed_and_not_its_graph(cuda_device):
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
+@pytest.mark.once("lazy")
 def test_the_providers_code_for_each_listed_operator_behaves_in_a_capture(mock):
     """ONNX's own cases. Most kernels do nothing on the mock, but the host code around them is real."""
     captured, faults = set(), {}

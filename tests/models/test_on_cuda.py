@@ -155,6 +155,7 @@ def test_device_memory_is_flat_over_a_thousand_runs_of_fifty_shapes(mock, graphs
 
 
 @pytest.mark.slow
+@pytest.mark.once("random")
 @GRAPHS
 def test_minilm_under_a_memory_limit_runs_every_length_that_it_runs_alone(mock, graphs):
     p = predictor(public.minilm(), "cuda", cuda_graphs=graphs, cuda={"memory_limit": "96MiB"})

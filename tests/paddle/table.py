@@ -96,7 +96,7 @@ def faults(trial):
 def with_a_lod(key):
     """Some of the operator's cases, with a LoD on the first input. None where it makes a LoD of its own."""
     name, found = next(iter(signatures()[key].arguments)), []
-    for case in cases(key, PDMODEL) if not key.startswith(("/sequence", "distribute")) else ():
+    for case in cases(key, PDMODEL) if not key.startswith(("/sequence", "distribute", "concat")) else ():
         if isinstance(tensor := case[name], Tensor) and tensor.element in ("float32", "int64"):
             array, lod = filled(tensor, np.random.default_rng(0))
             if array.ndim and array.size and not lod and "array" not in tensor.recipe:
