@@ -20,7 +20,7 @@ _ONE_RUN = {"--gpu", "--cpu", "--help", "-h", "--version"}
 
 def main(arguments: list[str]) -> int:
     for_pytest = [argument for argument in arguments if argument not in ("--cpu", "--mock")]
-    is_whole = all(argument.startswith("--") for argument in arguments) and "--gpu" not in arguments
+    is_whole = all(argument.startswith("-") for argument in arguments) and "--gpu" not in arguments
     first = [*PYTEST, *(_SIDE_BY_SIDE if is_whole and find_spec("xdist") else ()), *for_pytest]
     if _ONE_RUN.intersection(arguments):
         return subprocess.run(first).returncode
